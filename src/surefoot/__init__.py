@@ -1,0 +1,34 @@
+"""Surefoot trains models on PyTorch, and the run finishes.
+
+The names in `__all__` are the public library. Each is imported on first use, to start quickly.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from surefoot.api import load, train
+    from surefoot.errors import BadExample, GaveUp, InputError, Stopped, SurefootError
+    from surefoot.protocols import Example
+    from surefoot.tasks.base import Task
+
+__version__ = "0.1.0"
+__all__ = [
+    "BadExample",
+    "Example",
+    "GaveUp",
+    "InputError",
+    "Stopped",
+    "SurefootError",
+    "Task",
+    "load",
+    "train",
+]
+_HOMES = {"load": "api", "train": "api", "Example": "protocols", "Task": "tasks.base"}
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'surefoot' has no attribute {name!r}")
+        return getattr(import_module(f"surefoot.{_HOMES.get(name, 'errors')}"), name)

@@ -1,0 +1,66 @@
+"""The command line: parse, call, print. Commands import late, so that `--help` is quick."""
+
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from surefoot import __version__
+from surefoot.cli import inference, training
+from surefoot.errors import Stopped, SurefootError
+from surefoot.files import to_json
+from surefoot.processes import HelperFailed, on_stop_signal
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for _name, _command in {
+    "demo": training.demo,
+    "train": training.train,
+    "check": training.check,
+    "eval": inference.evaluate,
+    "predict": inference.predict,
+}.items():
+    app.command(_name)(_command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _surefoot(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_show_version)
+    ] = False,
+) -> None:
+    """Train models on PyTorch, and have the run finish."""
+
+
+def main() -> None:
+    try:
+        with on_stop_signal(_stop):
+            app(prog_name="surefoot")
+    except SurefootError as error:
+        _fail(str(error), error.exit_status)
+    except HelperFailed as error:
+        _fail(f"{error}This is a bug, in Surefoot or in the task's code.", 1)
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        _fail(f"{place}{error.strerror or error}. Once that is mended, run the command again.", 3)
+
+
+def _stop(number: int) -> None:
+    raise Stopped(number)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    print(message, file=sys.stderr)
+    if "--json" in sys.argv:
+        print(to_json({"error": message, "exit_status": status}))
+    sys.exit(status)

@@ -1,0 +1,28 @@
+"""Arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+Config = Annotated[Path | None, Argument(metavar="[CONFIG.yaml]", help="A file of settings.")]
+Task = Annotated[str | None, Option(help="tagging, or module:factory for a task of your own.")]
+Train = Annotated[
+    list[str] | None, Option(metavar="PATH", help="A file, folder or glob. Repeatable.")
+]
+Dev = Annotated[
+    list[str] | None, Option(metavar="PATH", help="Likewise. Without it, a slice is held out.")
+]
+Model = Annotated[str | None, Option(help="A preset, a Hugging Face name or a folder.")]
+Out = Annotated[str | None, Option(metavar="RUN", help="The run folder. [default: runs/TASK]")]
+Workers = Annotated[int | None, Option(help="Processes. [default: to fill all cores]")]
+Fresh = Annotated[bool, Option("--fresh", help="Start over, and set the old run aside.")]
+Set = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="A setting. Repeatable.")
+]
+Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
+
+Saved = Annotated[Path, Argument(metavar="MODEL", help="A run folder or a model folder.")]
+OwnTask = Annotated[str | None, Option(help="module:factory, if the model's task is your own.")]
+Device = Annotated[Literal["auto", "cpu", "cuda"], Option(help="Where the model runs.")]
+Dtype = Annotated[Literal["fp32", "bf16", "fp16"], Option(help="The precision of its arithmetic.")]

@@ -1,0 +1,125 @@
+"""The cache folder: which entries exist, which are in use, and which go when it is full.
+
+An entry is written as a draft and published by a rename, so it is whole or absent. Each open
+cache holds a lease, a locked folder with its drafts and the names of the entries that it uses.
+A lease that nobody holds belongs to a dead process, and is cleared.
+"""
+
+import hashlib
+import os
+import shutil
+import sys
+import uuid
+from pathlib import Path
+from typing import Self
+
+from filelock import FileLock, Timeout
+
+from surefoot.data.entry import CacheDamaged, Entry, EntryWriter
+from surefoot.errors import InputError
+from surefoot.events import Listener, ignore, notice
+from surefoot.files import publish
+
+_FORMAT = "v1"
+
+
+def default_folder() -> Path:
+    home = Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache")
+    return Path(os.getenv("XDG_CACHE_HOME") or os.getenv("LOCALAPPDATA") or home) / "surefoot"
+
+
+class Cache:
+    """A context manager. The entries that it hands out stay on disk until it closes."""
+
+    def __init__(self, folder: Path | None, max_bytes: int, listener: Listener = ignore) -> None:
+        root = (folder or default_folder()).absolute() / _FORMAT
+        self.listener = listener
+        self._max_bytes = max_bytes
+        self._entries, self._leases = root / "entries", root / "leases"
+        self._lease = self._leases / uuid.uuid4().hex
+        self._tidying, self._held = FileLock(root / "lock"), FileLock(self._lease / "lock")
+
+    def __enter__(self) -> Self:
+        try:
+            self._entries.mkdir(parents=True, exist_ok=True)
+            with self._tidying:
+                self._lease.mkdir(parents=True)
+                (self._lease / "using").touch()
+                self._held.acquire()
+                self._names_in_use()
+        except OSError as error:
+            raise InputError(
+                f"Cannot keep the data cache in {self._entries.parent.parent}: {error.strerror}. "
+                "Set data.cache_dir to a folder that can be written."
+            ) from error
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._tidying:
+            self._held.release()
+            if self._lease.exists():  # the user may have emptied the cache meanwhile
+                shutil.rmtree(self._lease)
+
+    def find(self, name: str, file: str) -> Entry | None:
+        """The entry if it is there and whole. Either way it is safe from eviction from now on."""
+        with self._tidying, (self._lease / "using").open("a") as using:
+            using.write(name + "\n")
+        if not (self._entries / name).exists():
+            return None
+        os.utime(self._entries / name)
+        try:
+            return Entry(self._entries / name, file)
+        except CacheDamaged as damage:
+            self.listener(notice("cache-damaged", str(damage)))
+            return None
+
+    def draft(self) -> EntryWriter:
+        return EntryWriter(self._lease / uuid.uuid4().hex)
+
+    def publish(self, draft: EntryWriter, name: str, file: str) -> Entry:
+        with self._tidying:
+            if not (self._entries / name).exists():  # else another run was quicker
+                publish(draft.folder, self._entries / name)
+        return Entry(self._entries / name, file)
+
+    def trim(self) -> None:
+        """Remove the least recently used entries that no run is using, down to the size cap."""
+        with self._tidying:
+            in_use = self._names_in_use()
+            entries = sorted(self._entries.iterdir(), key=lambda entry: entry.stat().st_mtime_ns)
+            sizes = [sum(file.stat().st_size for file in entry.glob("*")) for entry in entries]
+            excess = sum(sizes) - self._max_bytes
+            for entry, size in zip(entries, sizes, strict=True):
+                if excess > 0 and entry.name not in in_use and entry.is_dir():
+                    shutil.rmtree(entry.rename(self._lease / uuid.uuid4().hex))
+                    excess -= size
+        if excess > 0:
+            message = f"The data in use is {excess / 1e6:,.1f} MB over data.cache_size, and stays."
+            self.listener(notice("cache-over-size", message))
+
+    def _names_in_use(self) -> set[str]:
+        names: set[str] = set()
+        for lease in filter(Path.is_dir, self._leases.iterdir()):
+            if lease == self._lease or _is_held(lease / "lock"):
+                names.update((lease / "using").read_text().split())
+            else:
+                shutil.rmtree(lease)
+        return names
+
+
+def entry_name(*identity: object) -> str:
+    return hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+
+
+def file_identity(path: Path) -> tuple[object, ...]:
+    """Changes whenever the file does. The change time moves even if the modified time is reset."""
+    status = path.stat()
+    return str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _is_held(lock: Path) -> bool:
+    try:
+        with FileLock(lock, timeout=0):
+            return False
+    except Timeout:
+        return True

@@ -1,0 +1,68 @@
+"""Problems that show only when dev is set beside train."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from pyarrow import compute
+
+from surefoot.data.corpus import Corpus, Problem, problem
+from surefoot.data.rows import ID, KEY, LINE
+from surefoot.protocols import Reader, Rejected
+
+_KEYS_AT_ONCE = 1 << 21
+
+
+def labels_only_in_dev(train: Corpus, dev: Corpus, reader: Reader) -> Iterator[Problem]:
+    unseen = pa.array(sorted(dev.labels.keys() - train.labels.keys()), pa.string())
+    for file, rows in _blocks(dev) if len(unseen) else ():
+        labels = reader.labels(rows)
+        found = labels.filter(compute.is_in(labels["label"], unseen)).to_pydict()
+        for row, label in dict.fromkeys(zip(found["row"], found["label"], strict=True)):
+            message = (
+                f"The label {label!r} is not in the training data, so it is never predicted. "
+                "Check its spelling, or add training rows that have it."
+            )
+            yield _at(file, rows, row, "label-only-in-dev", message)
+
+
+def rows_in_both(train: Corpus, dev: Corpus) -> Iterator[Problem]:
+    """Compare keys one range at a time, so that memory does not grow with either corpus."""
+    ranges = -(-dev.examples // _KEYS_AT_ONCE)
+    for number in range(ranges):
+        keys = np.concatenate([some[some % ranges == number] for some in _keys(dev)])
+        keys.sort()
+        shared = np.zeros(len(keys), bool)
+        for some in _keys(train):
+            shared[_find(keys, np.sort(some[some % ranges == number]))[1]] = True
+        keys = keys[shared]
+        for file, rows in _blocks(dev) if len(keys) else ():
+            for row in _find(keys, rows[KEY].to_numpy())[0]:
+                message = "It is in the training data too, which flatters the score. Remove one."
+                yield _at(file, rows, row, "in-train-and-dev", message)
+
+
+def _find(
+    ordered: NDArray[np.uint64], keys: NDArray[np.uint64]
+) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """Which of `keys` are in `ordered`, and where."""
+    places = ordered.searchsorted(keys)
+    hits = np.flatnonzero(places < len(ordered))
+    hits = hits[ordered[places[hits]] == keys[hits]]
+    return hits, places[hits]
+
+
+def _keys(corpus: Corpus) -> Iterator[NDArray[np.uint64]]:
+    for entry in corpus.entries:
+        yield from entry.keys()
+
+
+def _blocks(corpus: Corpus) -> Iterator[tuple[str, pa.Table]]:
+    for number, block in enumerate(corpus.blocks):
+        yield corpus.entries[block["entry"]].file, corpus.read([number])
+
+
+def _at(file: str, rows: pa.Table, row: int, code: str, message: str) -> Problem:
+    line, name = rows[LINE][row].as_py(), rows[ID][row].as_py()
+    return problem("dev", file, Rejected(line, code, message, name))

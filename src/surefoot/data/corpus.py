@@ -1,0 +1,83 @@
+"""A corpus: cached files, seen as one list of blocks."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from surefoot.data.entry import BLOCK, Entry
+from surefoot.data.rows import KEY
+from surefoot.protocols import Rejected
+
+Problem = dict[str, Any]
+
+
+def problem(split: str, file: str, row: Rejected) -> Problem:
+    """A line of `quarantine.jsonl`, or an item of `check`'s list."""
+    name = row.id if row.id is not None else f"{file}:{row.line}"
+    where = {"id": name, "split": split, "file": file, "line": row.line}
+    return {**where, "code": row.code, "message": row.message}
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """What a task may use of it: `examples`, `units`, `labels` and `sample`."""
+
+    examples: int
+    units: float
+    labels: Counter[str]
+    entries: list[Entry] = field(repr=False)
+    blocks: NDArray[np.void] = field(repr=False)
+    lowest_key: int = 0
+    """Rows with a smaller key are held out, and never read."""
+
+    @classmethod
+    def of(cls, entries: list[Entry]) -> "Corpus":
+        indexes, labels = [np.zeros(0, BLOCK)], Counter[str]()
+        for number, entry in enumerate(entries):
+            indexes.append(entry.index())
+            indexes[-1]["entry"] = number
+            labels += entry.labels
+        blocks = np.concatenate(indexes)
+        return cls(int(blocks["rows"].sum()), float(blocks["units"].sum()), labels, entries, blocks)
+
+    @property
+    def rejected(self) -> int:
+        return sum(entry.rejected for entry in self.entries)
+
+    def problems(self, split: str) -> Iterator[Problem]:
+        for entry in self.entries:
+            yield from (problem(split, entry.file, row) for row in entry.rejections())
+
+    def read(self, numbers: Iterable[int]) -> pa.Table:
+        """The rows of some blocks, as one contiguous table."""
+        blocks = (self.blocks[number] for number in numbers)
+        tables = [self.entries[block["entry"]].read(block) for block in blocks]
+        rows = pa.concat_tables(tables, promote_options="permissive").combine_chunks()
+        if self.lowest_key:
+            rows = rows.filter(rows[KEY].to_numpy() >= np.uint64(self.lowest_key))
+        return rows
+
+    def scan(self, part: int = 0, parts: int = 1, blocks: int = 16) -> Iterator[pa.Table]:
+        """Every row of one of `parts` equal shares, a few blocks at a time."""
+        mine = range(part, len(self.blocks), parts)
+        for start in range(0, len(mine), blocks):
+            yield self.read(mine[start : start + blocks])
+
+    def thinned(self, examples: int) -> "Corpus":
+        """A fixed subset of about that many examples, in blocks spread evenly over the files."""
+        if examples >= self.examples:
+            return self
+        count = max(1, round(len(self.blocks) * examples / self.examples))
+        blocks = self.blocks[((np.arange(count) + 0.5) * len(self.blocks) / count).astype(int)]
+        units = float(blocks["units"].sum())
+        return replace(self, examples=int(blocks["rows"].sum()), units=units, blocks=blocks)
+
+    def sample(self, examples: int) -> pa.Table:
+        """About that many rows from all over the corpus, the same ones each time."""
+        subset = self.thinned(examples)
+        return subset.read(range(len(subset.blocks)))

@@ -1,0 +1,42 @@
+"""A dev set cut from the training data by content.
+
+A row's side depends on its key alone, so copies of a row stay together, and reordering or
+renaming the files moves nothing.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from surefoot.data.cache import Cache, entry_name
+from surefoot.data.corpus import Corpus
+from surefoot.data.ingest import pack_rows
+from surefoot.data.rows import KEY
+from surefoot.errors import InputError
+from surefoot.protocols import Parsed, Reader
+
+_SHARE = 0.1
+_MOST_EXAMPLES = 20_000
+
+
+def hold_out(corpus: Corpus, reader: Reader, cache: Cache) -> tuple[Corpus, Corpus]:
+    """Split off a tenth of the rows, or about 20,000 if that is less. Returns (train, dev)."""
+    threshold = int(2**64 * min(_SHARE, _MOST_EXAMPLES / corpus.examples))
+    keys = (keys for entry in corpus.entries for keys in entry.keys())  # noqa: SIM118
+    threshold = max(threshold, min(int(some.min()) for some in keys) + 1)  # at least one row
+
+    # The slice gets an entry of its own, or each evaluation would read the whole corpus.
+    name = entry_name("holdout", threshold, [entry.folder.name for entry in corpus.entries])
+    entry = cache.find(name, "the dev slice")
+    if entry is None:
+        draft = cache.draft()
+        for rows in corpus.scan(blocks=128):
+            held = rows.filter(rows[KEY].to_numpy() < np.uint64(threshold))
+            draft.append(pack_rows(reader, Parsed(held, [])))
+        draft.finish("holdout")
+        entry = cache.publish(draft, name, "the dev slice")
+    dev = Corpus.of([entry])
+    if dev.examples == corpus.examples:
+        raise InputError("The training data has too few distinct rows to hold one out. Give --dev.")
+    examples, units = corpus.examples - dev.examples, corpus.units - dev.units
+    return replace(corpus, examples=examples, units=units, lowest_key=threshold), dev

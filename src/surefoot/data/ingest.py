@@ -1,0 +1,92 @@
+"""The one parallel pass over a user's files. This process cuts them up; helpers parse the pieces."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+
+from surefoot.data.cache import Cache, entry_name, file_identity
+from surefoot.data.corpus import Corpus
+from surefoot.data.entry import Entry, Packed, pack
+from surefoot.data.text import UnreadableFile
+from surefoot.errors import InputError
+from surefoot.events import event
+from surefoot.files import sha256
+from surefoot.processes import Crew
+from surefoot.protocols import Chunk, Parsed, Reader
+
+_Piece = tuple[Path, Chunk | UnreadableFile | None]
+
+
+def ingest(
+    splits: Sequence[Sequence[Path]], make_reader: Callable[[], Reader], cache: Cache, workers: int
+) -> tuple[list[Corpus], list[UnreadableFile]]:
+    """Return a corpus for each list of files, and the files that could not be read at all.
+
+    `make_reader` is sent to the helpers, so it must pickle.
+    """
+    reader = make_reader()
+    key = reader.cache_key()
+    names = {path: entry_name(key, file_identity(path)) for split in splits for path in split}
+    found = {path: cache.find(name, str(path)) for path, name in names.items()}
+    entries: dict[Path, Entry] = {path: entry for path, entry in found.items() if entry}
+    missing = [path for path in names if path not in entries]
+    unreadable: list[UnreadableFile] = []
+    read = 0
+    with Crew(workers) as crew:
+        results = crew.map(partial(_parse, make_reader), _pieces(reader, missing))
+        for done, (path, pieces) in enumerate(groupby(results, key=lambda result: result[0])):
+            draft, failure = cache.draft(), None
+            for _, piece in pieces:
+                if isinstance(piece, UnreadableFile):
+                    failure = failure or piece
+                elif piece:
+                    draft.append(piece)
+                    read += int(piece.index["rows"].sum())
+                    cache.listener(event("reading", done=done, files=len(missing), examples=read))
+            if failure:
+                unreadable.append(failure)
+                continue
+            draft.finish(sha256(path))
+            if names[path] != entry_name(key, file_identity(path)):
+                raise InputError(f"{path} changed while it was read. Run again once it is written.")
+            entries[path] = cache.publish(draft, names[path], str(path))
+    if missing:
+        cache.trim()
+    cache.listener(event("cached", files=len(names), reused=len(names) - len(missing)))
+    corpora = [Corpus.of([entries[path] for path in split if path in entries]) for split in splits]
+    return corpora, unreadable
+
+
+def pack_rows(reader: Reader, parsed: Parsed) -> Packed:
+    counts = reader.labels(parsed.rows)["label"].value_counts() if len(parsed.rows) else []
+    return pack(
+        parsed, Counter({item["values"].as_py(): item["counts"].as_py() for item in counts})
+    )
+
+
+def _pieces(reader: Reader, paths: list[Path]) -> Iterator[_Piece]:
+    for path in paths:
+        empty = True
+        try:
+            for chunk in reader.split(path):
+                empty = False
+                yield path, chunk
+        except UnreadableFile as failure:
+            yield path, failure
+        if empty:
+            yield path, None
+
+
+def _parse(
+    make_reader: Callable[[], Reader], piece: _Piece
+) -> tuple[Path, Packed | UnreadableFile | None]:
+    path, chunk = piece
+    if not isinstance(chunk, Chunk):
+        return path, chunk
+    reader = make_reader()
+    try:
+        return path, pack_rows(reader, reader.read(chunk))
+    except UnreadableFile as failure:
+        return path, failure

@@ -1,0 +1,119 @@
+"""Which examples make up each step. It depends on the data, the seed and the batch size alone.
+
+An epoch is a series of pools of a few megabytes. The corpus is cut into equal stretches, and each
+pool takes one random block from every stretch, so a pool has the corpus's own mix however the
+files are sorted. A pool is shuffled in memory and cut into batches. Any pool can be made without
+those before it, so a resume is a seek.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from surefoot.data.corpus import Corpus
+from surefoot.data.rows import CONTINUES, cut, sizes
+
+POOL_BYTES = 8 << 20
+_FEWEST_BATCHES_IN_POOL = 16
+_BATCHES_SORTED_TOGETHER = 64
+
+
+class Position(NamedTuple):
+    """The next batch to train on."""
+
+    epoch: int = 0
+    pool: int = 0
+    batch: int = 0
+    units: float = 0
+    """How much of this epoch lies behind."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    pool: pa.Table
+    members: NDArray[np.int64]
+    sizes: NDArray[np.float64]
+    examples: int
+    after: Position
+
+    @property
+    def units(self) -> float:
+        return float(self.sizes.sum())
+
+    def pieces(self, part: int, parts: int, limit: float) -> Iterator[pa.Table]:
+        """One worker's share, in micro-batches of at most `limit` units. It may be empty."""
+        middles = self.sizes.cumsum() - self.sizes / 2
+        mine = (middles * parts / self.units).astype(int) == part
+        members = self.members[mine]
+        for start, end in pairwise(cut(self.sizes[mine], limit)):
+            yield self.pool.take(members[start:end])
+
+
+class _Pool(NamedTuple):
+    rows: pa.Table
+    batches: list[NDArray[np.int64]]
+
+
+@dataclass(frozen=True)
+class Plan:
+    corpus: Corpus
+    seed: int
+    batch_size: float
+    by_size: bool = False
+    """Put examples of like size together, for a model that pads."""
+    window: Callable[[pa.Table], pa.Table] = lambda rows: rows
+
+    @property
+    def pools(self) -> int:
+        by_memory = math.ceil(self.corpus.blocks["bytes"].sum() / POOL_BYTES)
+        by_batches = int(self.corpus.units / self.batch_size / _FEWEST_BATCHES_IN_POOL)
+        return max(1, min(by_memory, by_batches, len(self.corpus.blocks)))
+
+    def epochs_at(self, position: Position) -> float:
+        return position.epoch + position.units / self.corpus.units
+
+    def batches(self, position: Position) -> Iterator[Batch]:
+        """Batches without end. A thread reads the next pool while this one is trained on."""
+        epoch, number, first, units = position
+        pools = self.pools
+        with ThreadPoolExecutor(1, "prefetch") as prefetch:
+            coming = prefetch.submit(self._pool, epoch, number)
+            while True:
+                rows, batches = coming.result()
+                following = (epoch, number + 1) if number + 1 < pools else (epoch + 1, 0)
+                coming = prefetch.submit(self._pool, *following)
+                row_sizes, starts_example = sizes(rows), np.ones(len(rows), bool)
+                if CONTINUES in rows.column_names:
+                    starts_example = ~rows[CONTINUES].to_numpy()
+                for index, members in enumerate(batches[first:], first + 1):
+                    units += float(row_sizes[members].sum())
+                    after = Position(epoch, number, index, units)
+                    if index == len(batches):
+                        after = Position(*following, 0, units if following[1] else 0)
+                    examples = int(starts_example[members].sum())
+                    yield Batch(rows, members, row_sizes[members], examples, after)
+                (epoch, number), first, units = following, 0, units if following[1] else 0
+
+    def _pool(self, epoch: int, number: int) -> _Pool:
+        pools, blocks = self.pools, len(self.corpus.blocks)
+        stretches = np.arange(math.ceil(blocks / pools) * pools).reshape(-1, pools)
+        chosen = np.random.default_rng([self.seed, epoch]).permuted(stretches, axis=1)[:, number]
+        rows = self.window(self.corpus.read(chosen[chosen < blocks]))
+
+        random = np.random.default_rng([self.seed, epoch, number + 1])
+        order, row_sizes = random.permutation(len(rows)), sizes(rows)
+        if self.by_size:
+            for start, end in pairwise(
+                cut(row_sizes[order], self.batch_size * _BATCHES_SORTED_TOGETHER)
+            ):
+                run = order[start:end]
+                run[:] = run[row_sizes[run].argsort(kind="stable")]
+        batches = [order[a:b] for a, b in pairwise(cut(row_sizes[order], self.batch_size))]
+        return _Pool(rows, [batches[i] for i in random.permutation(len(batches))])

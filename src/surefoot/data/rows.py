@@ -1,0 +1,108 @@
+"""Checked examples as Arrow tables: a task's own columns, and four that the engine keeps."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import ArrayLike, NDArray
+
+from surefoot.data.records import Record
+from surefoot.errors import BadExample, InputError
+from surefoot.protocols import Example, Parsed, Rejected
+
+ID, LINE, SIZE, KEY = "_id", "_line", "_size", "_key"
+CONTINUES = "_continues"
+"""Added by `Task.window`: true for each window of an example but its first."""
+
+
+def make_rows(
+    columns: Mapping[str, Any],
+    lines: ArrayLike,
+    sizes: ArrayLike,
+    keys: Iterable[str],
+    ids: list[str | None] | None = None,
+) -> pa.Table:
+    digests = b"".join(
+        hashlib.blake2b(key.encode("utf-8", "surrogatepass"), digest_size=8).digest()
+        for key in keys
+    )
+    return pa.table(
+        {
+            **columns,
+            ID: pa.array(ids, pa.string()) if ids else pa.nulls(len(digests) // 8, pa.string()),
+            LINE: np.asarray(lines, np.int64),
+            SIZE: np.asarray(sizes, np.float64),
+            KEY: np.frombuffer(digests, "<u8"),
+        }
+    )
+
+
+def check_all(
+    records: Iterable[tuple[int, Record | BadExample]], check: Callable[[Record], Example]
+) -> Parsed:
+    """Sort numbered records into usable rows and rejected ones."""
+    examples: list[Example] = []
+    lines: list[int] = []
+    ids: list[str | None] = []
+    rejected: list[Rejected] = []
+    for line, record in records:
+        if isinstance(record, BadExample):
+            rejected.append(Rejected(line, record.code, record.message))
+            continue
+        name = None if record.get("id") is None else str(record["id"])
+        try:
+            example = check(record)
+            if not 0 < example.size < float("inf"):
+                raise BadExample("empty", f"Its size is {example.size}. Remove the row.")
+        except BadExample as problem:
+            rejected.append(Rejected(line, problem.code, problem.message, name))
+        else:
+            examples.append(example)
+            lines.append(line)
+            ids.append(name)
+    keys = (repr(dict(e.fields)) if e.key is None else e.key for e in examples)
+    rows = make_rows(_columns(examples), lines, [e.size for e in examples], keys, ids)
+    return Parsed(rows, rejected)
+
+
+def _columns(examples: list[Example]) -> dict[str, pa.Array]:
+    columns = {}
+    for name in dict.fromkeys(name for example in examples for name in example.fields):
+        try:
+            columns[name] = pa.array([example.fields.get(name) for example in examples])
+        except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
+            raise InputError(
+                f"The field {name!r} cannot be stored ({error}). "
+                "Have the task's check give it one plain type in every row."
+            ) from error
+    return columns
+
+
+def sizes(rows: pa.Table) -> NDArray[np.float64]:
+    column: NDArray[np.float64] = rows[SIZE].to_numpy()
+    return column
+
+
+def flatten(lists: pa.Array | pa.ChunkedArray) -> tuple[pa.Array, NDArray[np.int64]]:
+    """A column of lists as its values, end to end, and where each row starts: [rows + 1]."""
+    if isinstance(lists, pa.ChunkedArray):
+        lists = lists.chunk(0) if lists.num_chunks == 1 else lists.combine_chunks()
+    offsets = lists.offsets.to_numpy().astype(np.int64)
+    return lists.values[offsets[0] : offsets[-1]], offsets - offsets[0]
+
+
+def cut(sizes: NDArray[np.float64], limit: float) -> list[int]:
+    """Where to cut a sequence into runs of at most `limit`, from 0 to its length.
+
+    An item over the limit stands alone. The last two runs are evened out, so none is a sliver.
+    """
+    ends = np.concatenate([[0], sizes.cumsum()])
+    cuts = [0]
+    while cuts[-1] < len(sizes):
+        furthest = int(ends.searchsorted(ends[cuts[-1]] + limit, "right")) - 1
+        cuts.append(max(furthest, cuts[-1] + 1))
+    if len(cuts) > 2:
+        cuts[-2] = min(cuts[-2], int(ends.searchsorted((ends[cuts[-3]] + ends[-1]) / 2)))
+    return cuts

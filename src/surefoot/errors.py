@@ -1,0 +1,68 @@
+"""What can go wrong, with the exit status of each kind."""
+
+import difflib
+import importlib
+import signal
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class SurefootError(Exception):
+    """An error whose message says what happened, where, and what to do."""
+
+    exit_status = 1
+
+
+class InputError(SurefootError):
+    """Bad input or settings."""
+
+    exit_status = 2
+
+
+class BadExample(InputError):
+    """One row cannot be used. Raise it from `Task.check`; the file and line are added for you."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(code, message)
+        self.code, self.message = code, message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class GaveUp(SurefootError):
+    """The run cannot go on, and the message is the diagnosis."""
+
+    exit_status = 3
+
+
+class Stopped(SurefootError):
+    """A signal stopped the work. What had been trained is saved."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(number)
+        self.number, self.exit_status = number, 128 + number
+
+    def __str__(self) -> str:
+        return f"Stopped by {signal.Signals(self.number).name}. The same command goes on from here."
+
+
+def did_you_mean(name: str, choices: Iterable[str]) -> str:
+    """A sentence that names the nearest choice, or all of them when none is near."""
+    choices = sorted(choices)
+    same_ending = [c for c in choices if c.rpartition(".")[2] == name.rpartition(".")[2]]
+    nearest = same_ending or difflib.get_close_matches(name, choices, n=1)
+    if nearest:
+        return f"Did you mean {nearest[0]}?"
+    return f"The choices are: {', '.join(choices) or 'none'}."
+
+
+def require(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != module.partition(".")[0]:
+            raise
+        command = f'pip install ".[{extra}]"'
+        raise InputError(f"{purpose} needs {error.name}. In Surefoot's folder: {command}") from None

@@ -1,0 +1,80 @@
+"""Writing files so that a kill or a power cut leaves the old version or the new, never a mix."""
+
+import hashlib
+import json
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+from surefoot.errors import InputError
+
+
+def sync(path: Path) -> None:
+    """Flush a file, or a folder's list of names, to the disk."""
+    if os.name == "nt" and path.is_dir():  # Windows cannot open a folder
+        return
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def publish(draft: Path, final: Path) -> None:
+    """Give a finished file, or a folder of files, its name in one step."""
+    for path in [*draft.iterdir(), draft] if draft.is_dir() else [draft]:
+        sync(path)
+    draft.replace(final)
+    sync(final.parent)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[TextIO]:
+    """Open a text file that takes the place of `path` when the block ends without an error."""
+    draft = path.with_name(f".{path.name}.tmp")
+    with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
+        yield file
+    publish(draft, path)
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def to_json(value: object, indent: int | None = None) -> str:
+    """Strict JSON. A number that is not finite becomes "nan", "inf" or "-inf", never null."""
+    return json.dumps(_spell_out(value), indent=indent, allow_nan=False)
+
+
+def _spell_out(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _spell_out(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_spell_out(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def write_json(path: Path, value: object) -> None:
+    with replacing(path) as file:
+        file.write(to_json(value, indent=2) + "\n")
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    """Read a JSON object that Surefoot stored, if its `format` is one that this version knows."""
+    try:
+        stored: dict[str, Any] = json.loads(path.read_bytes())
+        too_new = stored["format"] > newest
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{path} is missing or damaged ({error}). Restore it from a copy."
+        ) from error
+    if too_new:
+        raise InputError(
+            f"{path} has format {stored['format']}, and this version reads up to {newest}. "
+            "Upgrade Surefoot."
+        )
+    return stored

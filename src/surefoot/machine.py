@@ -1,0 +1,73 @@
+"""The cores and memory that this process may really use, which in a container is not the host's."""
+
+import ctypes
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+_MEMORY_OF_A_PROCESS = 480_000_000
+
+
+def cores() -> int:
+    """Physical cores, within the affinity mask and the container's CPU quota."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    limits = [allowed or 1, psutil.cpu_count(logical=False) or allowed or 1]
+    for folder in _control_groups("cpu"):
+        words = _words(folder / "cpu.max") or (
+            _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        )
+        if len(words) == 2 and words[0].isdigit():  # no quota is "max" or "-1"
+            limits.append(max(1, int(words[0]) // int(words[1])))
+    return min(limits)
+
+
+def memory() -> int:
+    """Bytes of memory, within the container's limit."""
+    limits = [psutil.virtual_memory().total]
+    for folder in _control_groups("memory"):
+        words = _words(folder / "memory.max") + _words(folder / "memory.limit_in_bytes")
+        limits += [int(word) for word in words if word.isdigit()]
+    return min(limits)
+
+
+def processes() -> int:
+    """How many processes with torch loaded there are cores and memory for."""
+    return max(1, min(cores(), memory() // _MEMORY_OF_A_PROCESS))
+
+
+def memory_in_use(pids: list[int]) -> int:
+    """Bytes that the processes hold, with shared pages counted once where the system can tell."""
+    total = 0
+    for pid in pids:
+        try:
+            process = psutil.Process(pid)
+            total += process.memory_full_info().pss if psutil.LINUX else process.memory_info().rss
+        except psutil.NoSuchProcess:  # it has ended, and holds nothing
+            continue
+    return total
+
+
+def has_gpu_driver() -> bool:
+    """Whether CUDA could be there, found out without the cost of importing torch."""
+    try:
+        ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def _control_groups(controller: str) -> Iterator[Path]:
+    """This process's control group and its ancestors, in cgroup v1 and v2. Any may set a limit."""
+    for line in _words(_MEMBERSHIP):
+        controllers, _, group = line.partition(":")[2].partition(":")
+        if not controllers or controller in controllers.split(","):
+            inside = Path(group.lstrip("/"))
+            yield from (_CGROUPS / controllers / part for part in (inside, *inside.parents))
+
+
+def _words(path: Path) -> list[str]:
+    return path.read_text().split() if os.access(path, os.R_OK) else []

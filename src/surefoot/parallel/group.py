@@ -1,0 +1,75 @@
+"""The workers of one run. Every rank must make the same calls here, in the same order."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+from torch import Tensor, distributed
+
+
+@dataclass(frozen=True)
+class Group:
+    rank: int = 0
+    size: int = 1
+    device: torch.device = torch.device("cpu")
+
+    @classmethod
+    def join(cls, rank: int, size: int, device: torch.device, meeting_place: Path) -> "Group":
+        """Meet the other workers on this machine through a file, and talk over loopback only."""
+        if size > 1:
+            os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = _loopback()
+            backend = "nccl" if device.type == "cuda" else "gloo"
+            store = distributed.FileStore(str(meeting_place), size)
+            distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
+        return cls(rank, size, device)
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def follow_leader(self, tensors: Iterable[Tensor]) -> None:
+        """Overwrite the tensors with rank 0's."""
+        for tensor in tensors if self.size > 1 else ():
+            distributed.broadcast(tensor.detach(), 0)
+
+    def add(self, tensor: Tensor) -> None:
+        """Sum over the ranks, in place."""
+        if self.size > 1:
+            distributed.all_reduce(tensor)
+
+    def share(self, parts: Sequence[Tensor]) -> None:
+        """Send `parts[rank]` to every other rank, and receive theirs in place. Sizes may differ."""
+        transfers = [
+            distributed.P2POp(operation, parts[owner], peer)
+            for peer in range(self.size)
+            for operation, owner in ((distributed.irecv, peer), (distributed.isend, self.rank))
+            if peer != self.rank and parts[owner].numel()
+        ]
+        for transfer in distributed.batch_isend_irecv(transfers) if transfers else ():
+            transfer.wait()
+
+    def add_counts(self, counts: Mapping[str, float]) -> dict[str, float]:
+        """Sum named counts. The ranks need not have the same names."""
+        mine = torch.frombuffer(bytearray(json.dumps(counts).encode()), dtype=torch.uint8)
+        lengths = torch.zeros(self.size, dtype=torch.int64, device=self.device)
+        lengths[self.rank] = len(mine)
+        self.add(lengths)
+        parts = [torch.empty(n, dtype=torch.uint8, device=self.device) for n in lengths.tolist()]
+        parts[self.rank].copy_(mine)
+        self.share(parts)
+        total: Counter[str] = Counter()
+        for part in parts:
+            total.update(json.loads(part.cpu().numpy().tobytes()))
+        return dict(total)
+
+
+def _loopback() -> str:
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(address.address == "127.0.0.1" for address in addresses):
+            return name
+    return "lo"

@@ -1,0 +1,250 @@
+"""Helper processes that never outlive their parent.
+
+They are fresh interpreters that talk over their standard pipes. Unlike `multiprocessing`, they
+do not import the caller's script again, so `surefoot.train` needs no `__main__` guard.
+"""
+
+import importlib
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import IO, Any, Literal, NamedTuple, Self, TypeVar
+
+from surefoot.errors import GaveUp, SurefootError
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
+# By default glibc returns a step's tensors to the system and faults them in again on the next.
+_KEEP_FREED_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
+}
+
+
+class HelperFailed(RuntimeError):
+    """An unexpected exception in a helper. The message is its traceback."""
+
+
+class Deferred(NamedTuple):
+    """A function that only the helper imports, so that the parent is spared its dependencies."""
+
+    module: str
+    name: str
+
+    def __call__(self, *arguments: object) -> Any:
+        return getattr(importlib.import_module(self.module), self.name)(*arguments)
+
+
+class Message(NamedTuple):
+    member: int
+    kind: Literal["note", "result", "error", "died"]
+    body: Any
+
+
+class Crew:
+    """Up to `size` helpers of `threads` threads each. A helper starts when first given work."""
+
+    def __init__(self, size: int, threads: int = 1) -> None:
+        self.size = size
+        self._environment = {
+            **_KEEP_FREED_MEMORY,
+            **os.environ,
+            **dict.fromkeys(_THREAD_LIMITS, str(threads)),
+            "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
+        }
+        self._members: dict[int, subprocess.Popen[bytes]] = {}
+        self._messages: queue.SimpleQueue[Message] = queue.SimpleQueue()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for process in self._members.values():
+            process.kill()
+        for process in self._members.values():
+            process.wait()
+            assert process.stdin
+            with suppress(BrokenPipeError):  # work that it had not read yet
+                process.stdin.close()
+
+    @property
+    def pids(self) -> list[int]:
+        return [process.pid for process in self._members.values()]
+
+    def call(self, member: int, function: Callable[..., object], *arguments: object) -> None:
+        """Have one helper run `function(*arguments)`. The outcome arrives through `receive`."""
+        if member not in self._members:
+            self._start(member)
+        # Packed apart, so that a failure to import it is reported like any other error.
+        self._send(member, "call", pickle.dumps((function, arguments)))
+
+    def tell(self, kind: Literal["proceed", "stop"], body: object = None) -> None:
+        """Answer `Parent.wait` or set `Parent.stop_signal` in every helper."""
+        for member in self._members:
+            self._send(member, kind, body)
+
+    def receive(self, timeout: float | None = None) -> Message | None:
+        """The next note or result. A helper's error or death is raised here."""
+        try:
+            message = self._messages.get(timeout=timeout)
+        except queue.Empty:
+            return None
+        if message.kind == "died":
+            raise self._death(message.member)
+        if message.kind == "error":
+            if isinstance(message.body, HelperFailed):
+                self._raise_if_one_died()
+            raise message.body
+        return message
+
+    def map(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+        """Apply `function` in parallel, in order, holding only a few items at a time."""
+        waiting, exhausted = iter(items), False
+        busy: dict[int, int] = {}
+        done: dict[int, R] = {}
+        given = yielded = 0
+        while busy or done or not exhausted:
+            idle = [member for member in range(self.size) if member not in busy]
+            if idle and not exhausted and given - yielded < 2 * self.size:
+                try:
+                    item = next(waiting)
+                except StopIteration:
+                    exhausted = True
+                    continue
+                self.call(idle[0], function, item)
+                busy[idle[0]], given = given, given + 1
+            elif yielded in done:
+                yield done.pop(yielded)
+                yielded += 1
+            elif (message := self.receive()) and message.kind == "result":
+                done[busy.pop(message.member)] = message.body
+
+    def _start(self, member: int) -> None:
+        command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"]
+        with _signals_held():  # the helper inherits the hold, and lifts it once it has handlers
+            process = self._members[member] = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=self._environment
+            )
+            threading.Thread(
+                target=self._listen, args=(member, process.stdout), daemon=True
+            ).start()
+
+    def _listen(self, member: int, pipe: IO[bytes]) -> None:
+        with pipe:
+            for kind, body in _unpickle(pipe):
+                self._messages.put(Message(member, kind, body))
+        self._messages.put(Message(member, "died", None))
+
+    def _send(self, member: int, kind: str, body: object) -> None:
+        pipe = self._members[member].stdin
+        assert pipe
+        try:
+            pickle.dump((kind, body), pipe)
+            pipe.flush()
+        except BrokenPipeError:
+            raise self._death(member) from None
+
+    def _raise_if_one_died(self) -> None:
+        """A helper that loses its peer fails with a connection error. The death is the cause."""
+        for member, process in self._members.items():
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(0.2)
+                raise self._death(member)
+
+    def _death(self, member: int) -> GaveUp:
+        status = self._members[member].wait()
+        cause = f"ended with status {status}"
+        if status < 0:
+            cause = f"was killed by {signal.Signals(-status).name}"
+        if status == -9:
+            cause += ", which usually means that memory ran out (try fewer --workers)"
+        return GaveUp(f"Worker {member} {cause}. The same command goes on from the last save.")
+
+
+class Parent:
+    """A helper's line to the process that started it."""
+
+    stop_signal = 0
+    """The signal that asked this helper to stop, or 0."""
+    _pipe: IO[bytes]
+    _inbox: "queue.SimpleQueue[Any]" = queue.SimpleQueue()
+
+    @classmethod
+    def send(cls, body: object, kind: str = "note") -> None:
+        cls._pipe.write(pickle.dumps((kind, body)))
+        cls._pipe.flush()
+
+    @classmethod
+    def wait(cls) -> Any:
+        return cls._inbox.get()
+
+    @classmethod
+    def _listen(cls, pipe: IO[bytes]) -> None:
+        for kind, body in _unpickle(pipe):
+            if kind == "stop":
+                cls.stop_signal = body
+            else:
+                cls._inbox.put(body)
+        os._exit(1)  # the parent is gone, and so is its lock on the run folder
+
+
+def serve() -> None:
+    """The main function of a helper."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda number, _: setattr(Parent, "stop_signal", number))
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    orders, Parent._pipe = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)  # whatever a task prints must not reach the pipe
+    sys.stdout = sys.stderr
+    threading.Thread(target=Parent._listen, args=(orders,), daemon=True).start()
+    while True:
+        try:
+            function, arguments = pickle.loads(Parent.wait())
+            Parent.send(function(*arguments), "result")
+        except (SurefootError, OSError) as error:
+            error.add_note(traceback.format_exc())
+            Parent.send(error, "error")
+        except Exception:
+            Parent.send(HelperFailed(traceback.format_exc()), "error")
+
+
+def _unpickle(pipe: IO[bytes]) -> Iterator[Any]:
+    with suppress(EOFError, pickle.UnpicklingError):  # the other side ended, perhaps mid-message
+        while True:
+            yield pickle.load(pipe)
+
+
+@contextmanager
+def _signals_held() -> Iterator[None]:
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+@contextmanager
+def on_stop_signal(handler: Callable[[int], None]) -> Iterator[None]:
+    """Call `handler(number)` on Ctrl-C and SIGTERM. Only the main thread can, so others do not."""
+    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    before = {n: signal.signal(n, lambda number, _: handler(number)) for n in numbers}
+    try:
+        yield
+    finally:
+        for number, previous in before.items():
+            signal.signal(number, previous)

@@ -1,0 +1,57 @@
+"""What passes between a task and the engine."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+@dataclass(frozen=True)
+class Example:
+    """A row that passed `Task.check`."""
+
+    fields: Mapping[str, Any]
+    """What `collate` needs: numbers, strings, bytes and lists of them, the same type in each row."""
+    size: float = 1
+    """In the task's unit. Batches are filled by it."""
+    key: str | None = None
+    """Rows with one key are the same example, for the dev slice and `check`. Default: all fields."""
+
+
+class Chunk(NamedTuple):
+    """A piece of a file that one process can read alone."""
+
+    path: Path
+    line: int
+    """The number of its first line, row or document, from 1."""
+    content: Any
+
+
+class Rejected(NamedTuple):
+    """A row that cannot be used."""
+
+    line: int
+    code: str
+    message: str
+    id: str | None = None
+
+
+class Parsed(NamedTuple):
+    rows: pa.Table
+    rejected: list[Rejected]
+
+
+class Reader(Protocol):
+    """The half of a task that the data cache uses."""
+
+    suffixes: tuple[str, ...]
+
+    def cache_key(self) -> str: ...
+    def split(self, path: Path) -> Iterator[Chunk]: ...
+    def read(self, chunk: Chunk) -> Parsed: ...
+    def labels(self, rows: pa.Table) -> pa.Table: ...

@@ -1,0 +1,95 @@
+"""Figures and results as people read them."""
+
+from typing import Any
+
+from surefoot.events import Event
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours:
+        return f"{hours} h {minutes} min"
+    return f"{minutes} min {seconds} s" if minutes else f"{seconds} s"
+
+
+def counted(number: float, noun: str) -> str:
+    return f"{number:,.10g} {noun}{'' if number == 1 else 's'}"
+
+
+def start(entry: Event) -> str:
+    limits = [
+        counted(value, key.removeprefix("train.")[:-1])
+        for key, value in entry["limits"].items()
+        if value and key != "train.patience"
+    ]
+    size = "" if entry["unit"] == "examples" else f" ({entry['units']:,.0f} {entry['unit']})"
+    opening = f"Resuming at step {entry['step']:,}" if entry["resumed"] else "Training"
+    return (
+        f"{opening}: {counted(entry['examples'], 'example')}{size}, {' or '.join(limits)}, "
+        f"batches of {entry['batch_size']:,.10g} {entry['unit']}, "
+        f"{counted(entry['workers'], 'worker')} x {counted(entry['threads'], 'thread')} "
+        f"on {entry['device']}."
+    )
+
+
+def progress(entry: Event, unit: str) -> str:
+    return (
+        f"step {entry['step']:,}  loss {entry['loss']:.4g}  {entry['rate']:,.0f} {unit}/s  "
+        f"{entry['memory'] / 1e6:,.0f} MB  {duration(entry['seconds_left'])} left"
+    )
+
+
+def scores(values: dict[str, Any]) -> str:
+    """The overall scores on one line. Counts are whole numbers, and are left out."""
+    return "  ".join(
+        f"{name} {float(value):{'.4g' if name == 'loss' else '.2f'}}"
+        for name, value in values.items()
+        if isinstance(value, float | str)
+    )
+
+
+def table(rows: dict[str, dict[str, Any]]) -> str:
+    columns, width = list(next(iter(rows.values()))), max(map(len, rows))
+    lines = [" " * width + "".join(f"{column:>11}" for column in columns)]
+    for name, row in rows.items():
+        cells = (
+            f"{row[c]:>11.2f}" if isinstance(row[c], float) else f"{row[c]:>11,}" for c in columns
+        )
+        lines.append(f"{name:<{width}}{''.join(cells)}")
+    return "\n".join(lines)
+
+
+def evaluation(result: dict[str, Any]) -> str:
+    lines = [
+        f"{counted(result['examples'], 'example')}, {result['excluded']:,} left out",
+        scores(result),
+    ]
+    lines += ["\n" + table(rows) for rows in result.values() if isinstance(rows, dict) and rows]
+    return "\n".join(lines)
+
+
+def summary(result: dict[str, Any]) -> str:
+    why = " for want of a gain" if result["reason"] == "patience" else ""
+    text = (
+        f"{result['status'].capitalize()}{why} after {counted(result['steps'], 'step')} "
+        f"and {duration(result['train_seconds'])} of training."
+    )
+    if result["dev"]:
+        text += (
+            f"\nThe best model is from step {result['best']['step']:,}. "
+            f"On {counted(result['dev']['examples'], 'dev example')}: {scores(result['dev'])}"
+        )
+    return text
+
+
+def verdict(result: dict[str, Any]) -> str:
+    lines = [
+        f"{name}: {counted(split['examples'], 'usable row')} in {counted(split['files'], 'file')}, "
+        f"{split['units']:,.0f} {result['unit']}, {counted(len(split['labels']), 'label')}, "
+        f"{split['excluded']:,} left out"
+        for name, split in result["splits"].items()
+    ]
+    found = ", ".join(f"{number:,} {code}" for code, number in result["counts"].items())
+    lines += [f"Problems: {found or 'none'}.", *result["notes"], *result["obstacles"]]
+    return "\n".join([*lines, f"Training {'can' if result['ok'] else 'cannot'} go ahead."])

@@ -1,0 +1,131 @@
+"""What a task is. Subclass `Task` to train a model of your own; docs/tasks.md has an example."""
+
+from __future__ import annotations
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import compute
+
+from surefoot.data import records
+from surefoot.data.corpus import Corpus
+from surefoot.data.rows import check_all
+from surefoot.errors import InputError
+from surefoot.files import sha256
+from surefoot.protocols import Chunk, Example, Parsed
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+WEIGHTS = "model.safetensors"
+Spec = dict[str, Any]
+
+
+class Task(ABC):
+    """Four methods are required: `check`, `build`, `collate` and `loss`.
+
+    A task is made again in each process, so it keeps no state but its arguments.
+    """
+
+    unit = "examples"
+    """What `Example.size` and `batch.size` count."""
+    metric = "loss"
+    """The score that picks the best model."""
+    lower_is_better: bool | None = None
+    """By default only for "loss"."""
+    padded = False
+    """Whether `collate` pads, so that batches should hold examples of like size."""
+    label_field: str | None = None
+    """A field of strings, or of lists of them, to count into `Corpus.labels`."""
+    suffixes: tuple[str, ...] = records.SUFFIXES
+    """The files to take from a folder."""
+
+    @abstractmethod
+    def check(self, record: dict[str, Any]) -> Example:
+        """Turn one record of a file into an example, or raise `BadExample`."""
+
+    @abstractmethod
+    def build(self, spec: Spec) -> nn.Module:
+        """Make the model as it is before training."""
+
+    @abstractmethod
+    def collate(self, model: Any, rows: pa.Table) -> Any:
+        """Make a batch. Tensors in it, or in its tuples, lists and dicts, go to the device."""
+
+    @abstractmethod
+    def loss(self, model: Any, batch: Any) -> tuple[Tensor, float | Tensor]:
+        """The loss summed over the batch, and the weight to divide it by, such as its tokens."""
+
+    def describe(self, train: Corpus) -> Spec:
+        """All that `build` needs to know about the data, as JSON. It is stored with the model."""
+        return {"labels": sorted(train.labels)}
+
+    def defaults(self, train: Corpus) -> dict[str, Any]:
+        """Values for settings that the user leaves unset, such as {"optim.lr": 0.01}."""
+        return {}
+
+    def units_per_worker(self) -> float | None:
+        """The least share of a batch that pays for a process. None: use threads, not processes."""
+        return None
+
+    def window(self, rows: pa.Table) -> pa.Table:
+        """Cut rows that are too long to train on into several."""
+        return rows
+
+    def count(self, model: Any, batch: Any) -> Mapping[str, float]:
+        """Evaluate a batch as counts that add up across batches, "loss" and "weight" among them."""
+        loss, weight = self.loss(model, batch)
+        return {"loss": float(loss), "weight": float(weight)}
+
+    def scores(self, counts: Mapping[str, float]) -> dict[str, Any]:
+        """Turn summed counts into scores from 0 to 100."""
+        return {}
+
+    def predict(self, model: Any, inputs: list[Any]) -> list[dict[str, Any]]:
+        """One JSON object for each input, which is a string or a record."""
+        raise InputError(f"{type(self).__name__} cannot predict. Give it a predict method.")
+
+    def save(self, model: Any, folder: Path) -> None:
+        from safetensors.torch import save_model
+
+        save_model(model, str(folder / WEIGHTS))
+
+    def load(self, spec: Spec, folder: Path) -> nn.Module:
+        from safetensors.torch import load_model
+
+        model = self.build(spec)
+        load_model(model, folder / WEIGHTS)
+        return model
+
+    def split(self, path: Path) -> Iterator[Chunk]:
+        """Cut a file into chunks, which `read` then takes in parallel."""
+        return records.split(path)
+
+    def read(self, chunk: Chunk) -> Parsed:
+        return check_all(records.records(chunk), self.check)
+
+    def labels(self, rows: pa.Table) -> pa.Table:
+        """Each use of a label, as the columns "row" and "label"."""
+        if self.label_field is None:
+            return pa.table({"row": pa.array([], pa.int64()), "label": pa.array([], pa.string())})
+        column, row = rows[self.label_field].combine_chunks(), np.arange(len(rows))
+        if pa.types.is_list(column.type):
+            column, row = column.flatten(), compute.list_parent_indices(column)
+        return pa.table({"row": row, "label": column.cast(pa.string())}).drop_null()
+
+    def cache_key(self) -> str:
+        """Cached rows are reused while this is the same: by default, the task's code and state."""
+        classes = [kind for kind in type(self).__mro__ if issubclass(kind, Task)]
+        code = [sha256(Path(inspect.getfile(kind))) for kind in classes]
+        return repr((type(self).__qualname__, code, vars(self)))
+
+
+def all_scores(task: Task, counts: Mapping[str, float]) -> dict[str, Any]:
+    """The task's scores, with the two that every task has."""
+    loss = counts["loss"] / counts["weight"] if counts.get("weight") else float("nan")
+    return {"examples": int(counts["examples"]), "loss": loss, **task.scores(counts)}

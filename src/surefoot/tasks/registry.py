@@ -1,0 +1,87 @@
+"""From the name in `--task` to a task."""
+
+import importlib
+import inspect
+import json
+import os
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from pydantic import ValidationError, validate_call
+
+from surefoot.errors import InputError, did_you_mean
+from surefoot.tasks.base import Task
+
+BUILT_IN = {"tagging": "surefoot.tasks.tagging.task:Tagging"}
+_SETTING_OF = {"model": "model.name", "dropout": "model.dropout"}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A task's name and arguments: what is stored, and what is sent to other processes."""
+
+    name: str
+    arguments: Mapping[str, Any]
+
+    def create(self) -> Task:
+        return _create(self.name, json.dumps(dict(self.arguments), sort_keys=True))
+
+
+@cache
+def _create(name: str, encoded: str) -> Task:
+    factory, arguments = _factory(name), json.loads(encoded)
+    parameters = inspect.signature(factory).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for key in sorted(arguments.keys() - parameters.keys()):
+            hint = did_you_mean(_setting(key), map(_setting, parameters))
+            raise InputError(f"The task {name} has no setting {_setting(key)}. {hint}")
+    for key, parameter in parameters.items():
+        named = parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+        if named and parameter.default is parameter.empty and key not in arguments:
+            raise InputError(f"The task {name} needs a value: --set {_setting(key)}=...")
+    checked = validate_call(config={"arbitrary_types_allowed": True})
+    try:
+        if arguments and isinstance(factory, type):
+            task: Any = object.__new__(factory)
+            checked(task.__init__)(**arguments)
+        else:
+            task = checked(factory)(**arguments) if arguments else factory()
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = _setting(str(first["loc"][0]))
+        raise InputError(f"{key} is {first['input']!r}. {first['msg']}.") from None
+    if not isinstance(task, Task):
+        raise InputError(f"{name} gave a {type(task).__name__}. It must return a surefoot.Task.")
+    return task
+
+
+def _factory(name: str) -> Callable[..., object]:
+    module_name, _, attribute = BUILT_IN.get(name, name).partition(":")
+    if not attribute or not all(part.isidentifier() for part in module_name.split(".")):
+        hint = did_you_mean(name, BUILT_IN)
+        raise InputError(f"There is no task {name!r}. {hint} For your own, use module:factory.")
+    if module_name == "__main__":
+        raise InputError("Workers cannot import __main__. Move the task to a module of its own.")
+    if name not in BUILT_IN and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"Cannot import the task {name}: {error}. Run from its folder, or set PYTHONPATH."
+        ) from None
+    factory: object = getattr(module, attribute, None)
+    if not callable(factory):
+        names = [key for key, value in vars(module).items() if callable(value)]
+        raise InputError(f"{module_name} has no {attribute}. {did_you_mean(attribute, names)}")
+    if inspect.isabstract(factory):
+        missing = ", ".join(sorted(factory.__abstractmethods__))
+        raise InputError(f"The task {name} lacks these methods: {missing}. Add them.")
+    return factory
+
+
+def _setting(argument: str) -> str:
+    return _SETTING_OF.get(argument, f"options.{argument}")

@@ -1,0 +1,98 @@
+"""Made-up postal addresses, for the demo and the benchmarks.
+
+Names are built from syllables, and each belongs to one split by its hash, so no dev name occurs in
+train. Layouts, punctuation, case and missing parts vary, so position alone does not give a label.
+"""
+
+import random
+import zlib
+from collections.abc import Iterator
+from typing import Any, Literal
+
+Split = Literal["train", "dev"]
+Part = tuple[str | None, list[str]]
+
+_STARTS = "b bl br c ch cl d dr f g gr h j k l m n p pr r s sh st t tr v w y z".split()
+_VOWELS = "a a e e i o o u ai ea ou".split()
+_ENDS = ["", "", "", "l", "m", "n", "r", "s", "ck", "nd", "rt"]
+_TOWN_ENDS = ["ton", "ville", "burg", "field", "ford", "sk", "ham", "", "", "", ""]
+_TOWN_STARTS = ["New", "Port", "Lake", "North", "West", "Fort", "Saint", "Upper"]
+_STREETS = ["Street", "St", "Avenue", "Ave", "Road", "Rd", "Lane", "Drive", "Way", "Park", "Hill"]
+_REGIONS = ["County", "Province", "Region", "District"]
+_UNITS = ["Apt", "Suite", "Unit", "Flat", "Floor"]
+_REMARKS = [["ring", "twice"], ["back", "door"], ["leave", "at", "reception"], ["urgent"]]
+_LAYOUTS = [
+    "HOUSE STREET UNIT , CITY , REGION POSTCODE",
+    "HOUSE STREET , CITY POSTCODE",
+    "STREET HOUSE , POSTCODE CITY , REGION",
+    "POSTCODE , REGION , CITY , STREET , HOUSE , UNIT",
+    "PERSON , HOUSE STREET , CITY , REGION POSTCODE",
+    "UNIT , HOUSE STREET , CITY , POSTCODE , PERSON",
+]
+
+
+def addresses(count: int, split: Split, seed: int = 0) -> Iterator[list[Part]]:
+    """Each address as its parts: a label, or None, with its tokens."""
+    chance = random.Random(f"{split} {seed}")
+    layouts = [layout.split() for layout in _LAYOUTS]
+    for _ in range(count):
+        commas, case = chance.random() < 0.7, chance.random()
+        parts: list[Part] = []
+        for label in chance.choice(layouts):
+            if label == ",":
+                if commas and parts and parts[-1][0]:
+                    parts.append((None, [","]))
+            elif label == "STREET" or chance.random() < 0.88:
+                parts.append((label, _tokens(label, chance, split)))
+        if parts[-1][0] is None:
+            parts.pop()
+        if chance.random() < 0.05:
+            parts.append((None, chance.choice(_REMARKS)))
+        if case < 0.2:
+            recase = str.lower if case < 0.1 else str.upper
+            parts = [(label, [recase(token) for token in tokens]) for label, tokens in parts]
+        yield parts
+
+
+def as_record(parts: list[Part]) -> dict[str, Any]:
+    """An address as text with spans."""
+    text, spans = "", []
+    for label, tokens in parts:
+        piece = " ".join(tokens)
+        text += " " if text and piece != "," else ""
+        if label:
+            spans.append({"start": len(text), "end": len(text) + len(piece), "label": label})
+        text += piece
+    return {"text": text, "spans": spans}
+
+
+def _tokens(label: str, chance: random.Random, split: Split) -> list[str]:
+    roll = chance.random()
+    if label == "HOUSE":
+        return [str(int(10 ** (3.7 * roll))) + ("B" if chance.random() < 0.08 else "")]
+    if label == "POSTCODE":
+        return [
+            f"{int(roll * 100_000):05}" if chance.random() < 0.8 else f"{int(roll * 9000) + 1000}"
+        ]
+    if label == "UNIT":
+        return [chance.choice(_UNITS), str(int(roll * 300) + 1)]
+    if label == "CITY":
+        town = _name(chance, split, chance.choice(_TOWN_ENDS))
+        return [chance.choice(_TOWN_STARTS), town] if roll < 0.15 else [town]
+    name = _name(chance, split)
+    if label == "REGION":
+        return [name, chance.choice(_REGIONS)] if roll < 0.6 else [name]
+    if label == "PERSON":
+        return [name, _name(chance, split)]
+    names = [name, _name(chance, split)] if roll < 0.2 else [name]
+    return [*names, chance.choice(_STREETS)] if chance.random() < 0.85 else names
+
+
+def _name(chance: random.Random, split: Split, ending: str = "") -> str:
+    while True:
+        name = "".join(chance.choices(_SYLLABLES, k=2)) + ending
+        if (zlib.crc32(name.encode()) % 5 == 0) == (split == "dev"):
+            return name.capitalize()
+
+
+_SYLLABLES = [start + vowel + end for start in _STARTS for vowel in _VOWELS for end in _ENDS]

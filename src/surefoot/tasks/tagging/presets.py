@@ -1,0 +1,53 @@
+"""The presets of the CPU tagger, and the settings that suit a corpus of a given size."""
+
+import math
+from typing import Any
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "fast": {
+        "width": 64,
+        "reaches": [1, 2, 4],
+        "affixes": [1, 3, -2, -3, -4],
+        "rows": 1 << 17,
+        "dropout": 0.25,
+        "margin": 3.0,
+    },
+    "accurate": {
+        "width": 128,
+        "reaches": [1, 1, 2, 4],
+        "affixes": [1, 2, 3, 4, -1, -2, -3, -4, -5],
+        "rows": 1 << 18,
+        "dropout": 0.3,
+        "margin": 3.0,
+    },
+}
+
+
+def table_rows(preset: str, tokens: float) -> int:
+    """A small corpus has few features, and a small table makes a small model."""
+    return _power_of_two(4 * tokens, 1 << 12, PRESETS[preset]["rows"])
+
+
+def hashed_defaults(tokens: float) -> dict[str, Any]:
+    """Larger corpora get larger batches and fewer epochs."""
+    batch = _power_of_two(tokens / 128, 256, 8192)
+    return {
+        "device": "cpu",
+        "batch.size": batch,
+        "train.epochs": min(30, max(1, round(3000 / math.sqrt(tokens)))),
+        "optim.lr": 0.003,
+        "optim.sparse_lr": 0.1,
+        # A rare feature's gradient shrinks with the batch, and so must the floor that damps it.
+        "optim.sparse_eps": 0.5 / batch,
+    }
+
+
+def encoder_defaults(tokens: float) -> dict[str, Any]:
+    """Three epochs, or as many as give a small corpus 300 steps."""
+    batch = _power_of_two(tokens / 256, 128, 1024)
+    epochs = 1 if tokens > 5e6 else min(20, max(3, math.ceil(300 * batch / tokens)))
+    return {"batch.size": batch, "train.epochs": epochs, "optim.lr": 5e-5, "optim.warmup": 0.1}
+
+
+def _power_of_two(near: float, least: int, most: int) -> int:
+    return min(most, max(least, 1 << max(0, round(math.log2(near)))))

@@ -1,0 +1,53 @@
+"""Tag schemes. Whatever a file uses becomes IOB2, with "-" for a token that has no annotation."""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+
+from surefoot.errors import BadExample
+
+OUTSIDE, UNKNOWN = "O", "-"
+_PREFIXED = re.compile(r"([BILUES])-(.*)", re.DOTALL)
+
+
+def to_iob2(tags: Sequence[str]) -> list[str]:
+    """Read IOB1, IOB2, BILOU, BIOES or bare labels.
+
+    As in conlleval, a tag that cannot continue an entity starts one. A run of one bare label is
+    one entity.
+    """
+    out = []
+    open_label, prefixed, bare = None, None, None
+    for tag in tags:
+        if tag in (OUTSIDE, UNKNOWN):
+            out.append(tag)
+            open_label = None
+            continue
+        prefix, label = _parts(tag)
+        prefixed, bare = (tag, bare) if prefix else (prefixed, tag)
+        starts = label != open_label or prefix in ("B", "U", "S")
+        out.append(("B-" if starts else "I-") + label)
+        open_label = None if prefix in ("L", "E", "U", "S") else label
+    if prefixed and bare:
+        raise BadExample(
+            "bad-tag", f"{prefixed!r} has a prefix and {bare!r} has none. Use one scheme in a row."
+        )
+    return out
+
+
+def has_prefix(tag: str) -> bool:
+    return bool(_PREFIXED.fullmatch(tag))
+
+
+@lru_cache(maxsize=4096)
+def _parts(tag: str) -> tuple[str, str]:
+    match = _PREFIXED.fullmatch(tag)
+    prefix, label = (match[1], match[2]) if match else ("", tag)
+    if not label.strip():
+        raise BadExample("bad-tag", f"The tag {tag!r} names no label. Use O outside entities.")
+    return prefix, label
+
+
+def tag_names(labels: Sequence[str]) -> list[str]:
+    """A model's tags in order: 0 is outside, then label n begins at 2n + 1 and goes on at 2n + 2."""
+    return [OUTSIDE, *(f"{prefix}-{label}" for label in labels for prefix in "BI")]

@@ -1,0 +1,143 @@
+"""The tagging task. Models are imported late, so that reading data needs no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import pyarrow as pa
+from pyarrow import compute
+from pydantic import Field
+
+from surefoot.data import records
+from surefoot.data.corpus import Corpus
+from surefoot.data.rows import check_all
+from surefoot.data.sources import suffix
+from surefoot.data.text import open_text
+from surefoot.errors import InputError
+from surefoot.protocols import Chunk, Example, Parsed
+from surefoot.tasks.base import Spec, Task
+from surefoot.tasks.tagging import conll, docbin, entities, native, presets, windows
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from surefoot.tasks.tagging.tagger import Batch, Tagger
+
+_READER_VERSION = 1  # raise it when any file would be read differently, to retire cached rows
+_TOKENS_FOR_TOKENIZER = 200_000
+_MOST_LABELS = 1000
+
+
+class Tagging(Task):
+    unit = "tokens"
+    metric = "f1"
+    suffixes = (".spacy", *records.SUFFIXES, *conll.SUFFIXES)
+
+    def __init__(
+        self,
+        model: str = "fast",
+        dropout: float | None = None,
+        window: Annotated[int, Field(ge=8)] = 128,
+        token_column: Annotated[int, Field(ge=1)] | None = None,
+        tag_column: Annotated[int, Field(ge=1)] | None = None,
+    ) -> None:
+        self._model, self._dropout, self._window = model, dropout, window
+        self._columns = token_column, tag_column
+        self.padded = model not in presets.PRESETS
+
+    def cache_key(self) -> str:
+        return f"tagging {_READER_VERSION} {self._columns}"
+
+    def split(self, path: Path) -> Iterator[Chunk]:
+        if suffix(path) == ".spacy":
+            return iter([Chunk(path, 1, None)])
+        if suffix(path) in records.SUFFIXES or _starts_like_json(path):
+            return records.split(path)
+        return conll.split(path, *self._columns)
+
+    def read(self, chunk: Chunk) -> Parsed:
+        if chunk.content is None:
+            return docbin.read(chunk)
+        reader = conll if isinstance(chunk.content, tuple) else records
+        return check_all(reader.records(chunk), self.check)
+
+    def check(self, record: dict[str, Any]) -> Example:
+        return native.check(record)
+
+    def labels(self, rows: pa.Table) -> pa.Table:
+        tags = rows["tags"].combine_chunks()
+        uses = pa.table({"row": compute.list_parent_indices(tags), "label": tags.flatten()})
+        uses = uses.filter(compute.starts_with(uses["label"], "B-"))
+        return uses.set_column(1, "label", compute.utf8_replace_slice(uses["label"], 0, 2, ""))
+
+    def window(self, rows: pa.Table) -> pa.Table:
+        return windows.window(rows, self._window)
+
+    def defaults(self, train: Corpus) -> dict[str, Any]:
+        if not 0 < len(train.labels) <= _MOST_LABELS:
+            raise InputError(
+                f"The training data has {len(train.labels):,} labels, and a tagger takes 1 to "
+                f"{_MOST_LABELS:,}. Check its tags, and options.tag_column for a file in columns."
+            )
+        return (presets.encoder_defaults if self.padded else presets.hashed_defaults)(train.units)
+
+    def units_per_worker(self) -> float | None:
+        return None if self.padded else 512
+
+    def describe(self, train: Corpus) -> Spec:
+        from surefoot.tasks.tagging import tokenizer
+
+        rows = train.sample(int(_TOKENS_FOR_TOKENIZER * train.examples / train.units) + 1)
+        sentences = (
+            pair
+            for some in rows.to_batches(256)
+            for pair in zip(some["tokens"].to_pylist(), some["spaces"].to_pylist(), strict=True)
+        )
+        spec: Spec = {"kind": "encoder", "dropout": None}
+        if self._model in presets.PRESETS:
+            spec = {"kind": "hashed", **presets.PRESETS[self._model]}
+            spec["rows"] = presets.table_rows(self._model, train.units)
+        if self._dropout is not None:
+            spec["dropout"] = self._dropout
+        return spec | {"labels": sorted(train.labels), "tokenizer": tokenizer.learn(sentences)}
+
+    def build(self, spec: Spec) -> Tagger:
+        from surefoot.tasks.tagging.encoder import EncoderTagger
+        from surefoot.tasks.tagging.hashed import HashedTagger
+
+        return HashedTagger(spec) if spec["kind"] == "hashed" else EncoderTagger(spec, self._model)
+
+    def save(self, model: Any, folder: Path) -> None:
+        if self.padded:
+            model.save(folder)
+        else:
+            super().save(model, folder)
+
+    def load(self, spec: Spec, folder: Path) -> Any:
+        from surefoot.tasks.tagging.encoder import EncoderTagger
+
+        if spec["kind"] == "encoder":
+            return EncoderTagger(spec, str(folder))
+        return super().load(spec, folder)
+
+    def collate(self, model: Tagger, rows: pa.Table) -> Batch:
+        return model.collate(rows)
+
+    def loss(self, model: Tagger, batch: Batch) -> tuple[Tensor, int]:
+        return model.loss(model(*batch.inputs), batch), batch.weight
+
+    def count(self, model: Tagger, batch: Batch) -> Mapping[str, float]:
+        return model.count(batch)
+
+    def scores(self, counts: Mapping[str, float]) -> dict[str, Any]:
+        return entities.scores(counts)
+
+    def predict(self, model: Tagger, inputs: list[Any]) -> list[dict[str, Any]]:
+        return model.predict(inputs)
+
+
+def _starts_like_json(path: Path) -> bool:
+    with open_text(path) as file:
+        return records.looks_like_json(file.read(4096))

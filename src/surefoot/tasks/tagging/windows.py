@@ -1,0 +1,47 @@
+"""Cutting long documents into training windows, so that they shuffle and batch like sentences."""
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from pyarrow import compute
+
+from surefoot.data.rows import CONTINUES, ID, LINE, SIZE, flatten
+
+_SENTENCE_ENDS = pa.array([".", "!", "?", "。"])
+
+
+def window(rows: pa.Table, limit: int) -> pa.Table:
+    """Cut at a sentence's end where one is near, and never inside an entity."""
+    tokens, offsets = flatten(rows["tokens"])
+    long_rows = np.flatnonzero(np.diff(offsets) > limit)
+    if not len(long_rows):
+        return rows
+    tags, _ = flatten(rows["tags"])
+    inside = compute.starts_with(tags, "I-").to_numpy(zero_copy_only=False)
+    ends = compute.is_in(tokens, _SENTENCE_ENDS).to_numpy(zero_copy_only=False)
+    merit = np.where(inside, 0, 1 + np.roll(ends, 1))
+    cuts = [cut for row in long_rows for cut in _cuts(merit, offsets[row], offsets[row + 1], limit)]
+    edges = np.union1d(offsets, np.array(cuts, np.int64))
+    source = offsets.searchsorted(edges[:-1], "right") - 1
+    return pa.table(
+        {
+            "tokens": pa.ListArray.from_arrays(edges, tokens),
+            "tags": pa.ListArray.from_arrays(edges, tags),
+            ID: rows[ID].take(source),
+            LINE: rows[LINE].take(source),
+            SIZE: np.diff(edges).astype(np.float64),
+            CONTINUES: edges[:-1] != offsets[source],
+        }
+    )
+
+
+def _cuts(merit: NDArray[np.int64], start: int, end: int, limit: int) -> list[int]:
+    """`merit[t]` says how good a cut before token t is; 0 forbids it."""
+    cuts = []
+    while end - start > limit:
+        backwards = merit[start + limit : start + limit // 2 : -1]
+        start += limit - int(backwards.argmax())
+        while start < end and not merit[start]:  # an entity over half a window long
+            start += 1
+        cuts.append(start)
+    return cuts

@@ -1,0 +1,1 @@
+"""The engine. A supervisor without torch owns the run folder; its workers run the loop."""

@@ -1,0 +1,63 @@
+"""`check`: all that `train` does before its first step, reporting instead of stopping."""
+
+from collections import Counter
+from collections.abc import Callable
+from itertools import chain
+from typing import Any
+
+from surefoot.data.compare import labels_only_in_dev, rows_in_both
+from surefoot.data.corpus import Problem
+from surefoot.errors import InputError
+from surefoot.events import Listener
+from surefoot.processes import Crew, Deferred
+from surefoot.training.folder import RunFolder
+from surefoot.training.inputs import Inputs, open_cache
+from surefoot.training.job import remarks, run_folder
+from surefoot.training.resume import take_up
+from surefoot.training.settings import Settings
+
+_REHEARSE = Deferred("surefoot.training.worker", "rehearse")
+
+
+def check(
+    given: Settings, fresh: bool, on_problem: Callable[[Problem], None], listener: Listener
+) -> dict[str, Any]:
+    """Problems stream through `on_problem`, since there can be millions. Returns the verdict."""
+    with open_cache(given, listener) as cache:
+        inputs = Inputs.of_run(given, cache)
+        problems = inputs.problems()
+        train, dev = inputs.splits["train"], inputs.splits.get("dev")
+        if dev and train.examples:
+            task = given.recipe.create()
+            problems = chain(
+                problems, labels_only_in_dev(train, dev, task), rows_in_both(train, dev)
+            )
+        codes: Counter[str] = Counter()
+        for problem in problems:
+            codes[problem["code"]] += 1
+            on_problem(problem)
+
+        obstacles, notes = list(inputs.obstacles(given.guard.max_bad_fraction)), []
+        try:
+            folder = RunFolder(run_folder(given))
+            if given.out:
+                folder.check_usable()
+            if not obstacles:
+                job, _ = take_up(folder, given, inputs, cache, fresh or not given.out)
+                notes = [remark["message"] for remark in remarks(job, inputs)]
+                with Crew(1) as crew:
+                    next(crew.map(_REHEARSE, [job]))
+        except InputError as error:
+            obstacles.append(str(error))
+    splits = {
+        name: {
+            "files": len(corpus.entries),
+            "examples": corpus.examples,
+            "units": corpus.units,
+            "excluded": corpus.rejected,
+            "labels": dict(sorted(corpus.labels.items())),
+        }
+        for name, corpus in inputs.splits.items()
+    }
+    verdict = {"ok": not obstacles, "obstacles": obstacles, "notes": notes, "counts": dict(codes)}
+    return verdict | {"unit": given.recipe.create().unit, "splits": splits}

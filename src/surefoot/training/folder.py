@@ -1,0 +1,142 @@
+"""The files of a run folder."""
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from surefoot.checkpoints.store import Store
+from surefoot.data.corpus import Problem
+from surefoot.errors import InputError
+from surefoot.files import read_versioned, replacing, to_json, write_json
+from surefoot.training.inputs import Inputs
+from surefoot.training.settings import Settings, nest
+
+FORMAT = 1
+_RECORD = "run.json"
+# In the order that `--fresh` moves them: a kill halfway leaves a run that is still whole.
+_CONTENTS = (
+    "summary.json",
+    "model",
+    "checkpoints",
+    "quarantine.jsonl",
+    "events.jsonl",
+    "config.yaml",
+    _RECORD,
+)
+# Data may move, and is compared by content. Every setting that is not here is fixed for a run.
+MAY_CHANGE = (
+    "out",
+    "device",
+    "data.",
+    "train.steps",
+    "train.epochs",
+    "train.minutes",
+    "train.eval_every",
+    "train.patience",
+    "batch.micro",
+    "guard.",
+    "checkpoints.",
+    "parallel.",
+)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.store = Store(path / "checkpoints")
+        self.model, self.events = path / "model", path / "events.jsonl"
+        self._summary = path / "summary.json"
+
+    def check_usable(self) -> None:
+        """Refuse a place where a run would write over something else."""
+        nearest = next(p for p in (self.path, *self.path.absolute().parents) if p.exists())
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            raise InputError(f"{nearest} is not a folder that can be written. Give another --out.")
+        foreign = [name for name in _CONTENTS if (self.path / name).exists()]
+        if foreign and _RECORD not in foreign:
+            raise InputError(
+                f"{self.path} is not a Surefoot run, and has its own {foreign[0]}. "
+                "Give another --out."
+            )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system drops the lock when its holder dies, so a killed run blocks nothing."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.path / ".lock", timeout=1)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise InputError(
+                f"Another run is training in {self.path}. Stop it, or give another --out."
+            ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def record(self) -> dict[str, Any] | None:
+        """How the run was started, or None if it has trained nothing that could be spoiled."""
+        if self.store.steps():
+            return read_versioned(self.path / _RECORD, FORMAT)
+        if self.model.exists():
+            raise InputError(
+                f"{self.path} has a model but no checkpoint to go on from. "
+                "Give another --out, or --fresh to set it aside."
+            )
+        return None
+
+    def summary(self) -> dict[str, Any] | None:
+        return read_versioned(self._summary, FORMAT) if self._summary.exists() else None
+
+    def begin(self, given: Settings, settings: Settings, inputs: Inputs) -> None:
+        """Write down what is about to run. Until it ends there is no summary."""
+        self._summary.unlink(missing_ok=True)
+        values = {k: v for k, v in settings.flat().items() if not k.startswith(MAY_CHANGE)}
+        earlier = self.record()
+        chosen = earlier["chosen"] if earlier else sorted(given.chosen().keys() & values.keys())
+        record = {"settings": values, "chosen": chosen, "data": fingerprints(inputs)}
+        write_json(self.path / _RECORD, {"format": FORMAT, **record})
+        with replacing(self.path / "config.yaml") as file:
+            yaml.safe_dump(_portable(settings, given), file, sort_keys=False, allow_unicode=True)
+        self._write_quarantine(inputs.problems())
+
+    def end(self, summary: dict[str, Any]) -> dict[str, Any]:
+        write_json(self._summary, {"format": FORMAT, **summary})
+        return read_versioned(self._summary, FORMAT)
+
+    def set_aside(self) -> Path | None:
+        present = [name for name in _CONTENTS if (self.path / name).exists()]
+        if not present:
+            return None
+        places = (self.path / "old" / str(number) for number in itertools.count(1))
+        aside = next(place for place in places if not place.exists())
+        aside.mkdir(parents=True)
+        for name in present:
+            (self.path / name).rename(aside / name)
+        return aside
+
+    def _write_quarantine(self, problems: Iterable[Problem]) -> None:
+        with replacing(self.path / "quarantine.jsonl") as file:
+            file.writelines(to_json(problem) + "\n" for problem in problems)
+
+
+def fingerprints(inputs: Inputs) -> dict[str, list[str]]:
+    return {name: [e.digest for e in corpus.entries] for name, corpus in inputs.splits.items()}
+
+
+def _portable(settings: Settings, given: Settings) -> dict[str, Any]:
+    """The settings as a config that resumes this run from any working folder, on any machine."""
+    flat = settings.flat() | {"out": "."}
+    flat |= {key: value for key, value in given.flat().items() if key.startswith("parallel.")}
+    for key in ("data.train", "data.dev"):
+        flat[key] = [os.path.abspath(os.path.expanduser(path)) for path in flat[key]]
+    if settings.data.cache_dir:
+        flat["data.cache_dir"] = os.path.abspath(os.path.expanduser(settings.data.cache_dir))
+    return nest(flat)

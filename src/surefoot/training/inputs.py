@@ -1,0 +1,80 @@
+"""A run's data: read once, and judged as a whole."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from surefoot import machine
+from surefoot.data.cache import Cache
+from surefoot.data.corpus import Corpus, Problem, problem
+from surefoot.data.ingest import ingest
+from surefoot.data.sources import expand
+from surefoot.data.text import UnreadableFile
+from surefoot.errors import InputError
+from surefoot.events import Listener, describe
+from surefoot.protocols import Rejected
+from surefoot.tasks.registry import Recipe
+from surefoot.training.settings import Settings, as_bytes
+
+
+def open_cache(settings: Settings, listener: Listener) -> Cache:
+    folder = Path(settings.data.cache_dir).expanduser() if settings.data.cache_dir else None
+    return Cache(folder, as_bytes(settings.data.cache_size), listener)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    splits: dict[str, Corpus]
+    unreadable: dict[str, list[UnreadableFile]]
+
+    @classmethod
+    def read(
+        cls, recipe: Recipe, patterns: dict[str, list[str]], cache: Cache, workers: int | None
+    ) -> "Inputs":
+        files = {split: expand(some, recipe.create().suffixes) for split, some in patterns.items()}
+        workers = workers or machine.processes()
+        corpora, failures = ingest(list(files.values()), recipe.create, cache, workers)
+        unreadable = {split: [f for f in failures if f.path in files[split]] for split in files}
+        return cls(dict(zip(files, corpora, strict=True)), unreadable)
+
+    @classmethod
+    def of_run(cls, settings: Settings, cache: Cache) -> "Inputs":
+        if not settings.data.train:
+            raise InputError("No training data. Give --train PATH, or data.train in the config.")
+        patterns = {"train": settings.data.train}
+        if settings.data.dev:
+            patterns["dev"] = settings.data.dev
+        return cls.read(settings.recipe, patterns, cache, settings.parallel.workers)
+
+    @property
+    def rejected(self) -> int:
+        return sum(corpus.rejected for corpus in self.splits.values())
+
+    def problems(self) -> Iterator[Problem]:
+        """Every file and row that cannot be used."""
+        for split, corpus in self.splits.items():
+            for failure in self.unreadable[split]:
+                rejected = Rejected(failure.line, "unreadable-file", failure.reason)
+                yield problem(split, str(failure.path), rejected)
+            yield from corpus.problems(split)
+
+    def obstacles(self, max_bad_fraction: float) -> Iterator[str]:
+        """Each reason that the data as a whole cannot be used."""
+        for split, corpus in self.splits.items():
+            yield from map(str, self.unreadable[split])
+            total = corpus.examples + corpus.rejected
+            if corpus.rejected > max_bad_fraction * total or corpus.rejected == total > 0:
+                first = "".join(f"\n  {describe(p)}" for p in islice(corpus.problems(split), 3))
+                way_out = ", or raise guard.max_bad_fraction" if corpus.examples else ""
+                yield (
+                    f"{corpus.rejected:,} of {total:,} {split} rows are bad. The first:{first}\n"
+                    f"`surefoot check` lists them all. Mend them{way_out}."
+                )
+            elif not total and not self.unreadable[split]:
+                files = ", ".join(entry.file for entry in corpus.entries[:3])
+                yield f"The {split} data has no rows ({files}). Check that it is the right file."
+
+    def require_usable(self, max_bad_fraction: float) -> None:
+        if obstacles := list(self.obstacles(max_bad_fraction)):
+            raise InputError("\n".join(obstacles))

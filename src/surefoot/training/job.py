@@ -1,0 +1,110 @@
+"""Everything that is decided before a worker starts: the splits, and each open setting."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from surefoot import machine
+from surefoot.data.cache import Cache
+from surefoot.data.corpus import Corpus
+from surefoot.data.holdout import hold_out
+from surefoot.events import Event, notice
+from surefoot.processes import Crew
+from surefoot.tasks.base import Task
+from surefoot.training.inputs import Inputs
+from surefoot.training.settings import Settings
+
+BUDGETS = ("train.steps", "train.epochs", "train.minutes")
+_FALLBACKS = {
+    "batch.size": 32,
+    "train.epochs": 10,
+    "optim.lr": 1e-3,
+    "optim.sparse_lr": 0.1,
+    "optim.sparse_eps": 1e-8,
+    "optim.warmup": 0.05,
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a worker is given."""
+
+    settings: Settings
+    train: Corpus
+    dev: Corpus
+    folder: Path
+    resume_from: int | None = None
+
+    @property
+    def dev_sample(self) -> Corpus:
+        return self.dev.thinned(self.settings.train.eval_examples)
+
+
+def run_folder(settings: Settings) -> Path:
+    return Path(settings.out or f"runs/{settings.task.partition(':')[0]}").expanduser()
+
+
+def make_job(given: Settings, inputs: Inputs, cache: Cache, kept: dict[str, Any]) -> Job:
+    """`kept` is what an earlier start of this run chose, which stays even if a default changes."""
+    task = given.recipe.create()
+    train, dev = inputs.splits["train"], inputs.splits.get("dev")
+    if dev is None:
+        train, dev = hold_out(train, task, cache)
+    chosen = {key for key, value in given.chosen().items() if value != "auto"}
+    if chosen.intersection(BUDGETS):
+        chosen.update(BUDGETS)
+    defaults = _FALLBACKS | task.defaults(train) | kept
+    settings = given.updated({key: value for key, value in defaults.items() if key not in chosen})
+    return Job(_share_cores(settings, task), train, dev, run_folder(given))
+
+
+def _share_cores(settings: Settings, task: Task) -> Settings:
+    """Workers times threads is the number of cores, unless the user asks for more."""
+    cores, workers = machine.cores(), settings.parallel.workers
+    if workers is None:
+        workers, least = 1, task.units_per_worker()
+        if least and settings.batch.size and not uses_gpu(settings.device):
+            by_cores = cores / (settings.parallel.threads or 1)
+            workers = max(1, int(min(by_cores, settings.batch.size / least, machine.processes())))
+    threads = settings.parallel.threads or max(1, cores // workers)
+    return settings.updated({"parallel.workers": workers, "parallel.threads": threads})
+
+
+def uses_gpu(device: str) -> bool:
+    if device != "auto" or not machine.has_gpu_driver():
+        return device == "cuda"
+    with Crew(1) as crew:
+        return next(crew.map(_torch_sees_gpu, [None]))
+
+
+def _torch_sees_gpu(_: None) -> bool:
+    import torch
+
+    return torch.cuda.is_available()
+
+
+def remarks(job: Job, inputs: Inputs) -> list[Event]:
+    """What the user should know about how the data will be used."""
+    events = []
+    if "dev" not in inputs.splits:
+        message = (
+            f"No dev set was given, so {job.dev.examples:,} training examples are held out as one. "
+            "They are chosen by content, and are the same in every run on this data."
+        )
+        events.append(notice("held-out", message, examples=job.dev.examples))
+    if (sampled := job.dev_sample.examples) < job.dev.examples:
+        message = (
+            f"Evaluations during training use a fixed sample of {sampled:,} of the "
+            f"{job.dev.examples:,} dev examples. The last one uses them all."
+        )
+        events.append(notice("dev-sample", message, examples=sampled))
+    if unseen := sorted(job.dev.labels.keys() - job.train.labels.keys()):
+        message = f"These labels are only in dev, and count as misses: {', '.join(unseen[:20])}."
+        events.append(notice("label-only-in-dev", message))
+    workers, threads = job.settings.parallel.workers or 1, job.settings.parallel.threads or 1
+    if workers * threads > machine.cores():
+        message = (
+            f"{workers * threads} threads will share {machine.cores()} cores, which is slower."
+        )
+        events.append(notice("oversubscribed", message))
+    return events

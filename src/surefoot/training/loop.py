@@ -1,0 +1,164 @@
+"""The training loop. Every rank runs it, and branches only on values that all agreed on."""
+
+import math
+import time
+from collections.abc import Callable
+from itertools import takewhile
+from typing import Any
+
+from surefoot.checkpoints.store import Store
+from surefoot.data.corpus import Corpus
+from surefoot.data.plan import Batch, Plan, Position
+from surefoot.errors import InputError, did_you_mean
+from surefoot.events import Listener, event
+from surefoot.tasks.base import all_scores
+from surefoot.tasks.saved import SavedModel
+from surefoot.training import evaluation
+from surefoot.training.job import Job
+from surefoot.training.meter import Meter
+from surefoot.training.schedule import Spent
+from surefoot.training.settings import as_seconds
+from surefoot.training.state import State
+from surefoot.training.step import Learner, NotFinite
+
+_EVALUATIONS = 10
+
+
+class Loop:
+    def __init__(
+        self,
+        job: Job,
+        learner: Learner,
+        state: State,
+        best_model: SavedModel,
+        emit: Listener,
+        stop_requested: Callable[[], bool],
+    ) -> None:
+        self.job, self.learner, self.state, self.best_model = job, learner, state, best_model
+        self.emit, self.stop_requested = emit, stop_requested
+        self.settings, self.task, self.group = job.settings, learner.task, learner.group
+        size = self.settings.batch.size or 1
+        self.plan = Plan(job.train, self.settings.seed, size, self.task.padded, self.task.window)
+        self.store = Store(job.folder / "checkpoints")
+        self.stopping = False
+        self._saved_step, self._saved_seconds = job.resume_from, state.seconds
+        self._meter = Meter(state, self.progress())
+        self._clock = time.perf_counter() - state.seconds
+
+    def run(self) -> None:
+        """Train until the budget or the patience is spent, or a stop is requested."""
+        batches = self.plan.batches(self.state.position)
+        while True:
+            if self.state.evaluation_due and not self.stopping:
+                self._evaluate()
+            if self.stopping or self.reason_to_end():
+                break
+            if self._save_due():
+                self.save()
+            self._train_on(next(batches))
+        self.save()
+
+    def spent(self) -> Spent:
+        return self._spent(self.state.step, self.state.position)
+
+    def progress(self) -> float:
+        return self.state.schedule.progress(self.spent())
+
+    def reason_to_end(self) -> str | None:
+        if self.state.without_gain >= (self.settings.train.patience or math.inf):
+            return "patience"
+        return "budget" if self.progress() >= 1 else None
+
+    def _spent(self, step: int, position: Position) -> Spent:
+        return Spent(step, self.plan.epochs_at(position), self.state.seconds / 60)
+
+    def _train_on(self, batch: Batch) -> None:
+        state, before = self.state, self.progress()
+        factor = state.schedule.factor(self.spent(), self._spent(state.step + 1, batch.after))
+        elapsed = time.perf_counter() - self._clock - state.seconds if self.group.leads else 0
+        outcome = self.learner.step(state.step + 1, batch, factor, [self.stop_requested(), elapsed])
+        stops, elapsed = outcome.agreed
+        self.stopping = stops > 0
+
+        state.step, state.position, state.factor = state.step + 1, batch.after, factor
+        state.examples += batch.examples
+        state.units += batch.units
+        state.seconds += elapsed
+        after, every = self.progress(), self.settings.train.eval_every
+        state.evaluation_due = after >= 1 or (
+            state.step % every == 0
+            if every
+            else int(after * _EVALUATIONS) > int(before * _EVALUATIONS)
+        )
+        if figures := self._meter.add(outcome, after):
+            rate = factor * (self.settings.optim.lr or 0)
+            self.emit(event("progress", epoch=self.spent().epochs, lr=rate, **figures))
+
+    def _evaluate(self) -> None:
+        state, started = self.state, time.perf_counter()
+        self.group.follow_leader(self.learner.model.buffers())
+        scores = self.score(self.job.dev_sample)
+        self._clock += time.perf_counter() - started
+        if scores is None:
+            return
+        gain = self._gain(scores)
+        state.evaluation_due, state.without_gain = False, 0 if gain > 0 else state.without_gain + 1
+        if gain >= 0:  # on a tie the later model wins: it has trained more
+            metric = self.task.metric
+            state.best = {"step": state.step, "metric": metric, "score": scores[metric], **scores}
+            state.record_steps = [
+                *state.record_steps[-self.settings.checkpoints.keep_best :],
+                state.step,
+            ]
+            self.save()  # first, so that a resume can always write the same model again
+            self.export()
+        self.emit(event("evaluation", step=state.step, scores=scores, best=gain >= 0))
+
+    def _gain(self, scores: dict[str, Any]) -> float:
+        metric, lower = self.task.metric, self.task.lower_is_better
+        if metric not in scores:
+            raise InputError(f"The task has no score {metric}. {did_you_mean(metric, scores)}")
+        if not math.isfinite(scores[metric]):
+            raise NotFinite(
+                f"The dev {metric} is {scores[metric]} at step {self.state.step}. "
+                "Look for a dev row with extreme values, or start over with a lower optim.lr."
+            )
+        if self.state.best is None:
+            return math.inf
+        change: float = scores[metric] - self.state.best["score"]
+        return -change if (metric == "loss" if lower is None else lower) else change
+
+    def score(self, corpus: Corpus) -> dict[str, Any] | None:
+        """Evaluate on all ranks, each example once. None if a stop was requested meanwhile."""
+        group, batch = self.group, self.settings.batch
+        limit = batch.micro or (batch.size if self.task.units_per_worker() is None else None)
+        batches = evaluation.batches_of(corpus, group.rank, group.size, self.task.padded, limit)
+        batches = takewhile(lambda _: not self.stop_requested(), batches)
+        counts = evaluation.count(self.task, self.learner.model, batches, group.device)
+        total = group.add_counts({**counts, "stops": self.stop_requested()})
+        self.stopping = total.pop("stops") > 0
+        return None if self.stopping else all_scores(self.task, total)
+
+    def _save_due(self) -> bool:
+        every = self.settings.checkpoints.every
+        if isinstance(every, int):
+            return self.state.step % every == 0 < self.state.step
+        return self.state.seconds - self._saved_seconds >= as_seconds(every)
+
+    def save(self) -> None:
+        state, policy = self.state, self.settings.checkpoints
+        if self.group.leads and self._saved_step != state.step:
+            parts = {
+                "model": self.learner.model.state_dict(),
+                "optimizer": self.learner.optimizers.state_dict(),
+                "state": state.to_dict(),
+                "spec": self.best_model.spec,
+            }
+            self.store.save(state.step, parts)
+            self.store.prune(policy.keep_last, state.record_steps[::-1][: policy.keep_best])
+            self.emit(event("checkpoint", step=state.step, totals=state.totals()))
+        self._saved_step, self._saved_seconds = state.step, state.seconds
+
+    def export(self) -> None:
+        if self.group.leads:
+            self.best_model.write(self.learner.model)

@@ -1,0 +1,62 @@
+"""A loaded model, ready to predict."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any, overload
+
+import torch
+
+from surefoot.errors import GaveUp
+from surefoot.tasks.saved import SavedModel
+from surefoot.tensors import pick_device
+from surefoot.training.evaluation import precision
+
+Input = str | Mapping[str, Any]
+_CHARACTERS_AT_ONCE = 1 << 16
+_INPUTS_AT_ONCE = 1024
+
+
+class Model:
+    """What `surefoot.load` returns."""
+
+    def __init__(self, saved: SavedModel, device: str, dtype: str) -> None:
+        self._task, self._dtype = saved.recipe.create(), dtype
+        self._device = pick_device(device)
+        self.module = saved.load().to(self._device).eval()
+        """The `torch.nn.Module`."""
+
+    @overload
+    def predict(self, inputs: Input) -> dict[str, Any]: ...  # type: ignore[overload-overlap]
+    @overload
+    def predict(self, inputs: Iterable[Input]) -> list[dict[str, Any]]: ...
+    def predict(self, inputs: Input | Iterable[Input]) -> dict[str, Any] | list[dict[str, Any]]:
+        """The result for one string or record, or a list of results for several."""
+        if isinstance(inputs, str | Mapping):
+            return next(self.stream([inputs]))
+        return list(self.stream(inputs))
+
+    def stream(self, inputs: Iterable[Input]) -> Iterator[dict[str, Any]]:
+        """Results in input order, for any number of inputs. A record's `id` is passed on."""
+        for batch in _batches(iter(inputs)):
+            try:
+                with torch.inference_mode(), precision(self._device, self._dtype):
+                    results = self._task.predict(self.module, batch)
+            except FloatingPointError as error:
+                way_out = "Train it again" if self._dtype == "fp32" else "Use dtype fp32"
+                raise GaveUp(f"Cannot predict: {error}. {way_out}.") from error
+            for given, result in zip(batch, results, strict=True):
+                named = not isinstance(given, str) and given.get("id") is not None
+                yield {"id": given["id"], **result} if named else result  # type: ignore[index]
+
+
+def _batches(inputs: Iterator[Input]) -> Iterator[list[Input]]:
+    while True:
+        batch, characters = [], 0
+        for given in islice(inputs, _INPUTS_AT_ONCE):
+            batch.append(given)
+            characters += len(given if isinstance(given, str) else str(given))
+            if characters >= _CHARACTERS_AT_ONCE:
+                break
+        if not batch:
+            return
+        yield batch

@@ -1,0 +1,50 @@
+"""Whether a command may go on from what is in its run folder, and from where."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from surefoot.data.cache import Cache
+from surefoot.errors import InputError
+from surefoot.training.folder import RunFolder, fingerprints
+from surefoot.training.inputs import Inputs
+from surefoot.training.job import Job, make_job
+from surefoot.training.settings import Settings
+
+
+def take_up(
+    folder: RunFolder, given: Settings, inputs: Inputs, cache: Cache, fresh: bool
+) -> tuple[Job, dict[int, str]]:
+    """The job to run, and the damage in any checkpoints newer than its start. Writes nothing."""
+    record = None if fresh else folder.record()
+    if record is None:
+        return make_job(given, inputs, cache, {}), {}
+    kept = {key: value for key, value in record["settings"].items() if key not in record["chosen"]}
+    job = make_job(given, inputs, cache, kept)
+    _refuse_changes(record, job.settings, inputs, folder.path)
+    step, damaged = folder.store.newest_whole()
+    return replace(job, resume_from=step), damaged
+
+
+def _refuse_changes(
+    record: dict[str, Any], settings: Settings, inputs: Inputs, folder: Path
+) -> None:
+    before, now = record["settings"], settings.flat()
+    changes = [
+        f"{key} was {json.dumps(before.get(key))} and is now {json.dumps(now.get(key))}"
+        for key in sorted(before.keys() | {key for key in now if key.startswith("options.")})
+        if before.get(key) != now.get(key)
+    ]
+    for split in ("train", "dev"):
+        old, new = record["data"].get(split, []), fingerprints(inputs).get(split, [])
+        if old != new:
+            entries = inputs.splits[split].entries if new else []
+            changed = next((entry.file for entry in entries if entry.digest not in old), None)
+            how = f"{changed} is new or changed" if changed else "a file is gone, or out of order"
+            changes.append(f"data.{split} is not what the run began with ({how})")
+    if changes:
+        raise InputError(
+            f"Cannot resume {folder}: {'; '.join(changes)}. "
+            "Change it back, give another --out, or start over with --fresh."
+        )

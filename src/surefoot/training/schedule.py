@@ -1,0 +1,44 @@
+"""The budget, and the learning rate that fits it."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Spent(NamedTuple):
+    """A point in a run, or with infinities a budget."""
+
+    steps: float = 0
+    epochs: float = 0
+    minutes: float = 0
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The rate rises from `first` to 1 and falls to 0, between `origin` and the budget's end."""
+
+    budget: Spent
+    shape: str
+    warmup: float
+    origin: Spent = Spent()
+    first: float = 0
+
+    def progress(self, spent: Spent) -> float:
+        """From 0 to 1, by whichever budget runs out first."""
+        return max(
+            1.0 if now >= end else (now - start) / (end - start)
+            for now, start, end in zip(spent, self.origin, self.budget, strict=True)
+        )
+
+    def factor(self, before: Spent, after: Spent) -> float:
+        """The share of the peak rate for one step. It is taken mid-step, so no step has rate 0."""
+        progress = (self.progress(before) + self.progress(after)) / 2
+        if progress < self.warmup:
+            return self.first + (1 - self.first) * progress / self.warmup
+        decayed = (progress - self.warmup) / (1 - self.warmup)
+        shapes = {"linear": 1 - decayed, "cosine": (1 + math.cos(math.pi * decayed)) / 2}
+        return shapes.get(self.shape, 1.0)
+
+    def extended(self, budget: Spent, spent: Spent, factor: float) -> "Schedule":
+        """Fit what is left of a new budget, warming up again from the current rate."""
+        return Schedule(budget, self.shape, self.warmup, spent, factor)

@@ -1,0 +1,200 @@
+"""Every setting, with its type and meaning. None means that Surefoot or the task chooses."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
+
+from surefoot.tasks.registry import Recipe
+
+_BYTES = {"": 1, "b": 1} | {
+    f"{prefix}{ending}": base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for ending, base in (("b", 1000), ("", 1000), ("ib", 1024))
+}
+_SECONDS = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+
+
+def _quantity(value: object, units: dict[str, int], wanted: str) -> float:
+    match = re.fullmatch(r"(\d+\.?\d*)\s*([a-z]*)", str(value).strip().lower())
+    if not match or match[2] not in units or not float(match[1]):
+        raise ValueError(f"It should be {wanted}")
+    return float(match[1]) * units[match[2]]
+
+
+def as_bytes(size: object) -> int:
+    return int(_quantity(size, _BYTES, "a size such as 500MB or 20GB"))
+
+
+def as_seconds(time: object) -> float:
+    return _quantity(time, _SECONDS, "a number of steps, or a time such as 30s, 10min or 2h")
+
+
+def _size(value: int | str) -> int | str:
+    as_bytes(value)
+    return value
+
+
+def _interval(value: int | str) -> int | str:
+    if str(value).isdigit() and int(value):
+        return int(value)
+    as_seconds(value)
+    return value
+
+
+def _not_a_flag(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("It should be a number")
+    return value
+
+
+Count = Annotated[int, Field(gt=0), BeforeValidator(_not_a_flag)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_a_flag)]
+Paths = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+class Model(Section):
+    name: str | None = None
+    """A preset, a Hugging Face name or a folder (`--model`)."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """Replaces the model's own rates. 0 turns off all noise."""
+
+
+class Data(Section):
+    train: Paths = []
+    """Files, folders or globs (`--train`)."""
+    dev: Paths = []
+    """Likewise (`--dev`). Without it, a stable slice of the training data is held out."""
+    cache_dir: str | None = None
+    """By default `surefoot` in the user's cache folder."""
+    cache_size: Annotated[int | str, AfterValidator(_size)] = "20GB"
+    """Past it, the least recently used files that no run is using leave the cache."""
+
+
+class Train(Section):
+    steps: Count | None = None
+    """Training stops at the first budget reached. With none set, the task picks the epochs."""
+    epochs: Positive | None = None
+    """Passes over the training data; may be a fraction."""
+    minutes: Positive | None = None
+    """Time in the loop, less evaluation, summed over resumes."""
+    eval_every: Count | None = None
+    """Steps between evaluations. By default, after each tenth of the budget."""
+    eval_examples: Count = 20_000
+    """A larger dev set is sampled to about this size during training, and used whole at the end."""
+    patience: Count | None = None
+    """Stop after this many evaluations without a gain. Off by default."""
+
+
+class Batch(Section):
+    size: Positive | None = None
+    """The whole step over all workers, in the task's unit."""
+    micro: Positive | None = None
+    """The most that one worker runs at once. Lower it to save memory: the gradient is the same."""
+
+
+class Optim(Section):
+    name: Literal["adamw", "sgd"] = "adamw"
+    """`adamw` leaves sparse tables to row-wise Adagrad. `sgd` serves every parameter."""
+    lr: Positive | None = None
+    """The peak learning rate."""
+    sparse_lr: Positive | None = None
+    """The peak rate of row-wise Adagrad."""
+    sparse_eps: Positive | None = None
+    """Row-wise Adagrad's epsilon. Gradients well below it move a row only a little."""
+    schedule: Literal["linear", "cosine", "constant"] = "linear"
+    """How the rate falls to zero between the warm-up and the end of the budget."""
+    warmup: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """The share of the budget over which the rate rises."""
+    clip_norm: Annotated[float, Field(ge=0)] = 1.0
+    """The largest gradient norm. 0 turns clipping off."""
+    weight_decay: Annotated[float, Field(ge=0)] = 0.01
+    """AdamW's, on dense matrices."""
+
+
+class Guard(Section):
+    max_bad_fraction: Annotated[float, Field(ge=0, le=1)] = 0.05
+    """With a larger share of bad rows, the data is wrong as a whole and the run stops."""
+
+
+class Checkpoints(Section):
+    every: Annotated[int | str, AfterValidator(_interval)] = "5min"
+    """Steps, or a time. A new best model, a stop and the end also save."""
+    keep_last: Count = 2
+    """The newest checkpoints to keep."""
+    keep_best: Annotated[int, Field(ge=0)] = 1
+    """The best checkpoints to keep as well. `model/` is kept whatever this is."""
+
+
+class Parallel(Section):
+    mode: Literal["sync"] = "sync"
+    """Workers share each batch and add up their gradients."""
+    workers: Count | None = None
+    """Processes (`--workers`). By default as many as the cores, memory and batch can use."""
+    threads: Count | None = None
+    """Threads in each. By default the cores divided by the workers."""
+
+
+class Settings(Section):
+    task: str = "tagging"
+    """`tagging`, or `module:factory` (`--task`)."""
+    out: str | None = None
+    """The run folder (`--out`). By default `runs/<task>`."""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """Fixes the first weights, the order of the data and the dropout."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` takes a GPU if there is one, unless the model is built for CPUs."""
+    model: Model = Model()
+    options: dict[str, JsonValue] = {}
+    """The task's own settings."""
+    data: Data = Data()
+    train: Train = Train()
+    batch: Batch = Batch()
+    optim: Optim = Optim()
+    guard: Guard = Guard()
+    checkpoints: Checkpoints = Checkpoints()
+    parallel: Parallel = Parallel()
+
+    @property
+    def recipe(self) -> Recipe:
+        named = {"model": self.model.name, "dropout": self.model.dropout}
+        return Recipe(self.task, self.options | {k: v for k, v in named.items() if v is not None})
+
+    def flat(self) -> dict[str, Any]:
+        return flatten(self.model_dump())
+
+    def chosen(self) -> dict[str, Any]:
+        """The settings that were given a value, as opposed to left at a default."""
+        given = flatten(self.model_dump(exclude_unset=True))
+        return {key: value for key, value in given.items() if value is not None}
+
+    def updated(self, values: dict[str, Any]) -> "Settings":
+        return Settings.model_validate(nest(self.flat() | values))
+
+
+def flatten(values: dict[Any, Any]) -> dict[str, Any]:
+    """{"optim": {"lr": 1}} as {"optim.lr": 1}."""
+    flat = {}
+    for key, value in values.items():
+        if isinstance(value, dict):
+            flat |= {f"{key}.{inner}": item for inner, item in value.items()}
+        else:
+            flat[str(key)] = value
+    return flat
+
+
+def nest(flat: dict[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        section, _, name = key.partition(".")
+        if name:
+            nested.setdefault(section, {})[name] = value
+        else:
+            nested[key] = value
+    return nested

@@ -1,0 +1,54 @@
+"""Where a run stands: all that a checkpoint needs besides the model and the optimizer."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from surefoot.data.plan import Position
+from surefoot.training.schedule import Schedule, Spent
+from surefoot.training.settings import Settings
+
+
+@dataclass
+class State:
+    schedule: Schedule
+    step: int = 0
+    position: Position = Position()
+    examples: int = 0
+    units: float = 0
+    seconds: float = 0
+    factor: float = 0
+    """The last step's share of the peak rate."""
+    evaluation_due: bool = False
+    without_gain: int = 0
+    best: dict[str, Any] | None = None
+    record_steps: list[int] = field(default_factory=list)
+    """The steps at which the best score was set, oldest first."""
+
+    @classmethod
+    def new(cls, settings: Settings) -> "State":
+        optim = settings.optim
+        return cls(Schedule(budget_of(settings), optim.schedule, optim.warmup or 0))
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "State":
+        spans = {name: Spent(*stored["schedule"][name]) for name in ("budget", "origin")}
+        schedule = Schedule(**stored["schedule"] | spans)
+        return cls(**stored | {"schedule": schedule, "position": Position(*stored["position"])})
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def totals(self) -> dict[str, Any]:
+        """Its part of `summary.json`."""
+        counts = {"steps": self.step, "examples": self.examples, "units": _tidy(self.units)}
+        return counts | {"train_seconds": round(self.seconds, 3), "best": self.best}
+
+
+def budget_of(settings: Settings) -> Spent:
+    limits = settings.train.steps, settings.train.epochs, settings.train.minutes
+    return Spent(*(math.inf if limit is None else limit for limit in limits))
+
+
+def _tidy(number: float) -> float:
+    return int(number) if number == int(number) else number

@@ -1,0 +1,191 @@
+"""The process that the user starts. It owns the run folder and the event log, and has no torch."""
+
+import os
+import signal
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from surefoot import machine
+from surefoot.data.entry import CacheDamaged
+from surefoot.errors import Stopped
+from surefoot.events import Event, EventLog, Listener, event, incident, notice
+from surefoot.processes import Crew, Deferred, on_stop_signal
+from surefoot.training.folder import FORMAT, RunFolder
+from surefoot.training.resume import take_up
+from surefoot.training.inputs import Inputs, open_cache
+from surefoot.training.job import BUDGETS, Job, remarks, run_folder
+from surefoot.training.settings import Settings
+
+_WORKER = Deferred("surefoot.training.worker", "train")
+_LIMITS = (*BUDGETS, "train.patience")
+
+
+def train(given: Settings, fresh: bool, listener: Listener) -> dict[str, Any]:
+    """Train or resume, and return the summary."""
+    supervisor = _Supervisor(given, fresh, listener)
+    try:
+        return supervisor.attempt()
+    except CacheDamaged as damage:
+        supervisor.pending.append(incident("cache-damaged", f"{damage} It was read again."))
+        return supervisor.attempt()
+
+
+def _already_finished(folder: RunFolder, job: Job) -> dict[str, Any] | None:
+    summary = folder.summary()
+    if summary and summary["status"] == "finished" and folder.model.exists():
+        same = summary["limits"] == _limits(job.settings) and summary["steps"] == job.resume_from
+        return summary if same else None
+    return None
+
+
+def _limits(settings: Settings) -> dict[str, Any]:
+    return {key: value for key, value in settings.flat().items() if key in _LIMITS}
+
+
+class _Supervisor:
+    _inputs: Inputs
+    _job: Job
+    _log: EventLog
+
+    def __init__(self, given: Settings, fresh: bool, listener: Listener) -> None:
+        self._given, self._fresh, self._listener = given, fresh, listener
+        self._folder = RunFolder(run_folder(given))
+        self._signals: list[int] = []
+        self._totals: dict[str, Any] = {}
+        self._peak_memory = 0
+        self.pending: list[Event] = []
+        """Events from before the log was open."""
+
+    def attempt(self) -> dict[str, Any]:
+        folder, given = self._folder, self._given
+        folder.check_usable()
+        with open_cache(given, self._listener) as cache:
+            self._inputs = Inputs.of_run(given, cache)
+            self._inputs.require_usable(given.guard.max_bad_fraction)
+            with folder.locked():
+                self._job, damaged = take_up(folder, given, self._inputs, cache, self._fresh)
+                if not damaged and (summary := _already_finished(folder, self._job)):
+                    message = f"{folder.path} is finished. Raise train.steps to train it further."
+                    self._listener(notice("already-finished", message))
+                    return summary
+                return self._run(damaged)
+
+    def _run(self, damaged: dict[int, str]) -> dict[str, Any]:
+        parallel = self._job.settings.parallel
+        with (
+            tempfile.TemporaryDirectory(prefix="surefoot-") as scratch,
+            Crew(parallel.workers or 1, parallel.threads or 1) as crew,
+            on_stop_signal(self._on_signal),
+        ):
+            for rank in range(crew.size):
+                crew.call(rank, _WORKER, self._job, rank, Path(scratch) / "meeting")
+            self._begin(self._await_ready(crew), damaged)
+            try:
+                outcome = self._follow(crew)
+            except Stopped:
+                self._end("stopped", {"reason": "signal"})
+                raise
+            except Exception as error:
+                self._end("failed", {"reason": "error", "error": str(error)})
+                raise
+            number = outcome.pop("signal") or signal.SIGTERM
+            if outcome["reason"] != "signal":
+                return self._end("finished", outcome)
+            self._end("stopped", outcome)
+            raise Stopped(number)
+
+    def _await_ready(self, crew: Crew) -> Event:
+        ready: list[Event] = []
+        while len(ready) < crew.size:
+            if self._signals:
+                raise Stopped(self._signals[0])  # there is nothing to save yet
+            if message := crew.receive(timeout=0.1):
+                ready.append(message.body)
+        return ready[0]
+
+    def _on_signal(self, number: int) -> None:
+        if number == signal.SIGINT and number in self._signals:
+            raise Stopped(number)  # a second Ctrl-C does not wait for the save
+        self._signals.append(number)
+
+    def _begin(self, ready: Event, damaged: dict[int, str]) -> None:
+        """The first write to the run folder, made only once every worker has its model."""
+        job, folder, settings = self._job, self._folder, self._job.settings
+        aside, self._fresh = folder.set_aside() if self._fresh else None, False
+        folder.begin(self._given, settings, self._inputs)
+        self._log, self._totals = EventLog(folder.events), ready["totals"]
+        task = settings.recipe.create()
+        self._emit(
+            event(
+                "start",
+                format=FORMAT,
+                step=self._totals["steps"],
+                resumed=job.resume_from is not None,
+                unit=task.unit,
+                metric=task.metric,
+                examples=job.train.examples,
+                units=job.train.units,
+                dev_examples=job.dev.examples,
+                labels=len(job.train.labels),
+                parameters=ready["parameters"],
+                device=ready["device"],
+                workers=settings.parallel.workers,
+                threads=settings.parallel.threads,
+                batch_size=settings.batch.size,
+                limits=_limits(settings),
+            )
+        )
+        if aside:
+            self._emit(notice("set-aside", f"The earlier run is now in {aside}."))
+        for step, damage in damaged.items():
+            kept = folder.store.set_aside(step).name
+            message = f"Step {step}'s checkpoint is damaged ({damage}), and is kept as {kept}."
+            self._emit(incident("checkpoint-damaged", message, step=step))
+        if count := self._inputs.rejected:
+            message = (
+                f"Bad rows left out: {count:,}. {folder.path / 'quarantine.jsonl'} lists them."
+            )
+            self._emit(notice("bad-rows", message, rows=count))
+        for remark in [*self.pending, *remarks(job, self._inputs)]:
+            self._emit(remark)
+
+    def _follow(self, crew: Crew) -> dict[str, Any]:
+        """Pass on the workers' events until all have ended. Returns rank 0's outcome."""
+        told = False
+        outcomes: dict[int, Any] = {}
+        crew.tell("proceed")
+        while len(outcomes) < crew.size:
+            if self._signals and not told:
+                crew.tell("stop", self._signals[0])
+                self._emit(notice("stopping", "Saving a checkpoint, then stopping."))
+                told = True
+            message = crew.receive(timeout=0.1)
+            if message and message.kind == "result":
+                outcomes[message.member] = message.body
+            elif message:
+                self._totals = message.body.pop("totals", self._totals)
+                if message.body["kind"] == "progress":
+                    message.body["memory"] = machine.memory_in_use([os.getpid(), *crew.pids])
+                    self._peak_memory = max(self._peak_memory, message.body["memory"])
+                self._emit(message.body)
+        outcome: dict[str, Any] = outcomes[0]
+        return outcome
+
+    def _end(self, status: str, outcome: dict[str, Any]) -> dict[str, Any]:
+        """Without an outcome from the workers, the totals are those of the last checkpoint."""
+        summary = {"status": status, **self._totals, "weights_sha256": None, "dev": None, **outcome}
+        summary |= {
+            "excluded": self._inputs.rejected,
+            "incidents": self._log.incidents(),
+            "unit": self._job.settings.recipe.create().unit,
+            "limits": _limits(self._job.settings),
+            "peak_memory": self._peak_memory,
+        }
+        summary = self._folder.end(summary)
+        self._emit(event("end", summary=summary))
+        return summary
+
+    def _emit(self, entry: Event) -> None:
+        self._log.write(entry)
+        self._listener(entry)

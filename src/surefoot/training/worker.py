@@ -1,0 +1,120 @@
+"""What runs in a worker process. This is where torch is first imported."""
+
+import random
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from surefoot.checkpoints.store import Store
+from surefoot.data.corpus import Corpus
+from surefoot.events import event, ignore, notice
+from surefoot.parallel.group import Group
+from surefoot.processes import Parent
+from surefoot.tasks.base import Spec
+from surefoot.tasks.saved import SavedModel
+from surefoot.tensors import digest, pick_device
+from surefoot.training import evaluation
+from surefoot.training.job import Job
+from surefoot.training.loop import Loop
+from surefoot.training.optimizers import Optimizers
+from surefoot.training.state import State, budget_of
+from surefoot.training.step import Learner, NotFinite
+
+
+def train(job: Job, rank: int, meeting_place: Path) -> dict[str, Any] | None:
+    """Set up, wait for the supervisor's word, and train. Rank 0 returns the outcome."""
+    settings, store = job.settings, Store(job.folder / "checkpoints")
+    device = _set_up(settings.device, rank)
+    spec, model = _build(job, store)
+    optimizers = Optimizers(model.to(device), settings.optim)
+    state = State.new(settings)
+    if job.resume_from is not None:
+        model.load_state_dict(store.load(job.resume_from, "model"))
+        optimizers.load_state_dict(store.load(job.resume_from, "optimizer"))
+        state = State.from_dict(store.load(job.resume_from, "state"))
+    group = Group.join(rank, settings.parallel.workers or 1, device, meeting_place)
+    group.follow_leader([*model.parameters(), *model.buffers()])
+
+    # Nothing has been written so far, so a model that cannot be built damages no run.
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    Parent.send(event("ready", parameters=parameters, device=device.type, totals=state.totals()))
+    Parent.wait()
+
+    learner = Learner(settings.recipe.create(), model, optimizers, group, settings)
+    best_model = SavedModel(job.folder / "model", settings.recipe, spec)
+    emit = Parent.send if group.leads else ignore
+    loop = Loop(job, learner, state, best_model, emit, lambda: bool(Parent.stop_signal))
+    _take_up(loop)
+    try:
+        loop.run()
+    except NotFinite:
+        if not group.leads:
+            return None  # rank 0 reports it, once it has saved
+        if all(p.isfinite().all() for p in model.parameters()):
+            loop.save()
+        raise
+    outcome = {"weights_sha256": digest(model.state_dict()), "dev": _final_scores(loop)}
+    outcome |= {"reason": "signal" if loop.stopping else loop.reason_to_end()}
+    return state.totals() | outcome | {"signal": Parent.stop_signal}
+
+
+def rehearse(job: Job) -> None:
+    """Build the model as `train` would, so that `check` meets the same errors."""
+    _set_up(job.settings.device, 0)
+    _build(job, Store(job.folder / "checkpoints"))
+
+
+def count_share(
+    saved: SavedModel, corpus: Corpus, parts: int, device_name: str, dtype: str, part: int
+) -> Counter[str]:
+    """Evaluate one share of a corpus, for `surefoot eval`."""
+    task, device = saved.recipe.create(), _set_up(device_name, part)
+    batches = evaluation.batches_of(corpus, part, parts, task.padded, None)
+    with evaluation.precision(device, dtype):
+        return evaluation.count(task, saved.load().to(device), batches, device)
+
+
+def _set_up(device: str, rank: int) -> torch.device:
+    torch.set_flush_denormal(True)  # arithmetic on numbers below 1e-38 is many times slower
+    return pick_device(device, rank)
+
+
+def _build(job: Job, store: Store) -> tuple[Spec, nn.Module]:
+    task = job.settings.recipe.create()
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(job.settings.seed)
+    resumed = job.resume_from is not None
+    spec = store.load(job.resume_from or 0, "spec") if resumed else task.describe(job.train)
+    return spec, task.build(spec).train()
+
+
+def _take_up(loop: Loop) -> None:
+    """Mend what a kill may have cut short, and fit the schedule to a changed budget."""
+    state, budget = loop.state, budget_of(loop.settings)
+    if state.best and state.best["step"] == state.step:
+        loop.export()
+    if budget != state.schedule.budget:
+        state.schedule = state.schedule.extended(budget, loop.spent(), state.factor)
+        state.without_gain = 0
+        if loop.reason_to_end():
+            state.evaluation_due = not state.best or state.best["step"] != state.step
+        else:
+            message = "The budget has changed. The rate warms up again from where it stands."
+            loop.emit(notice("budget-changed", message, step=state.step))
+
+
+def _final_scores(loop: Loop) -> dict[str, Any] | None:
+    """The best model's scores on the whole dev set."""
+    best, job = loop.state.best, loop.job
+    if loop.stopping or best is None:
+        return None
+    if best["examples"] == job.dev.examples:
+        return {key: value for key, value in best.items() if key not in ("step", "metric", "score")}
+    loop.emit(event("final-evaluation", examples=job.dev.examples))
+    if best["step"] != loop.state.step:
+        loop.learner.model.load_state_dict(loop.best_model.load().state_dict())
+    return loop.score(job.dev)
