@@ -14,7 +14,7 @@ from seqeval.metrics import f1_score
 
 import corpora
 import spacy_peer
-from harness import SUREFOOT, Results, measure, parser
+from harness import SUREFOOT, Results, empty_folder, measure, parser, train_command
 
 SPACY_STEPS = 3000
 SYSTEMS = ["spacy", "fast", "accurate", "distilbert/distilbert-base-uncased"]
@@ -38,9 +38,8 @@ def run_surefoot(folder, splits, system, seed):
         lines = (json.dumps({"tokens": tokens, "tags": tags}) + "\n" for tokens, tags in rows)
         (folder / f"{split}.jsonl").write_text("".join(lines))
     run = folder / "run"
-    command = [*SUREFOOT, "train", "--task", "tagging", "--model", system, "--out", run]
-    command += ["--train", folder / "train.jsonl", "--dev", folder / "dev.jsonl"]
-    command += ["--set", f"seed={seed}", "--set", f"data.cache_dir={folder / 'cache'}"]
+    files = folder / "train.jsonl", folder / "dev.jsonl", run, folder / "cache"
+    command = train_command(*files, "--model", system, "--set", f"seed={seed}")
     figures = {"seconds": measure(command, folder / "train.log").seconds}
     for split in splits.keys() - {"train"}:
         file = folder / f"{split}.jsonl"
@@ -55,9 +54,7 @@ def run_surefoot(folder, splits, system, seed):
 
 
 def run(work, splits, corpus, system, seed):
-    folder = work / "accuracy" / f"{corpus}-{Path(system).name}-{seed}"
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
+    folder = empty_folder(work / "accuracy" / f"{corpus}-{Path(system).name}-{seed}")
     return (run_spacy if system == "spacy" else run_surefoot)(folder, splits, system, seed)
 
 

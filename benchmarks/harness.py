@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -28,7 +29,7 @@ class Measured:
 
 
 def measure(command, log: Path, *, cores=None, memory=False) -> Measured:
-    """Run a command to its end. With `memory`, sample its process tree's summed PSS every 0.25 s."""
+    """Run a command. With `memory`, sample the summed PSS of its processes every 0.25 s."""
     pin = None if cores is None else lambda: os.sched_setaffinity(0, cores)
     out = log.with_suffix(".out")
     with out.open("w") as stdout, log.open("w") as stderr:
@@ -71,5 +72,18 @@ class Results:
         if name not in self.figures:
             self.figures[name] = compute(*arguments)
             self.path.write_text(json.dumps(self.figures, indent=1))
-            print(name, self.figures[name], flush=True)
+            print(name, json.dumps(self.figures[name]), flush=True)
         return self.figures[name]
+
+
+def train_command(train, dev, run: Path, cache: Path, *more) -> list:
+    """`surefoot train` with nothing set but where things are."""
+    command = [*SUREFOOT, "train", "--train", train, "--dev", dev, "--out", run, "--json"]
+    return [*command, "--set", f"data.cache_dir={cache}", *more]
+
+
+def empty_folder(path: Path) -> Path:
+    if path.exists():
+        shutil.rmtree(path)
+    path.mkdir(parents=True)
+    return path

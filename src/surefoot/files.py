@@ -67,14 +67,16 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
     """Read a JSON object that Surefoot stored, if its `format` is one that this version knows."""
     try:
         stored: dict[str, Any] = json.loads(path.read_bytes())
-        too_new = stored["format"] > newest
+        if stored["format"] > newest:
+            raise too_new(path, stored["format"], newest)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(
             f"{path} is missing or damaged ({error}). Restore it from a copy."
         ) from error
-    if too_new:
-        raise InputError(
-            f"{path} has format {stored['format']}, and this version reads up to {newest}. "
-            "Upgrade Surefoot."
-        )
     return stored
+
+
+def too_new(path: Path, found: int, newest: int) -> InputError:
+    return InputError(
+        f"{path} has format {found}, and this version reads up to {newest}. Upgrade Surefoot."
+    )

@@ -15,6 +15,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import IO, Any, Literal, NamedTuple, Self, TypeVar
 
 from surefoot.errors import GaveUp, SurefootError
@@ -24,10 +25,12 @@ R = TypeVar("R")
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
-# By default glibc returns a step's tensors to the system and faults them in again on the next.
-_KEEP_FREED_MEMORY = {
+_TUNING = {
+    # By default glibc returns a step's tensors to the system and faults them in again on the next.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
+    # OpenMP threads that spin for long while they wait are ruinous on a machine with other work.
+    "GOMP_SPINCOUNT": "3000",
 }
 
 
@@ -35,7 +38,8 @@ class HelperFailed(RuntimeError):
     """An unexpected exception in a helper. The message is its traceback."""
 
 
-class Deferred(NamedTuple):
+@dataclass(frozen=True)
+class Deferred:
     """A function that only the helper imports, so that the parent is spared its dependencies."""
 
     module: str
@@ -57,7 +61,7 @@ class Crew:
     def __init__(self, size: int, threads: int = 1) -> None:
         self.size = size
         self._environment = {
-            **_KEEP_FREED_MEMORY,
+            **_TUNING,
             **os.environ,
             **dict.fromkeys(_THREAD_LIMITS, str(threads)),
             "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
@@ -216,7 +220,7 @@ def serve() -> None:
         except (SurefootError, OSError) as error:
             error.add_note(traceback.format_exc())
             Parent.send(error, "error")
-        except Exception:
+        except Exception:  # noqa: BLE001 (the parent raises it)
             Parent.send(HelperFailed(traceback.format_exc()), "error")
 
 

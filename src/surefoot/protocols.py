@@ -16,11 +16,11 @@ class Example:
     """A row that passed `Task.check`."""
 
     fields: Mapping[str, Any]
-    """What `collate` needs: numbers, strings, bytes and lists of them, the same type in each row."""
+    """What `collate` needs: numbers, strings, bytes and lists of them, of one type in all rows."""
     size: float = 1
     """In the task's unit. Batches are filled by it."""
     key: str | None = None
-    """Rows with one key are the same example, for the dev slice and `check`. Default: all fields."""
+    """Rows with one key are one example to the dev slice and `check`. Default: all fields."""
 
 
 class Chunk(NamedTuple):

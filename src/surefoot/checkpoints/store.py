@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.errors import InputError
-from surefoot.files import publish, read_versioned, sha256, to_json
+from surefoot.files import publish, sha256, to_json, too_new
 
 FORMAT = 1
 _MANIFEST = "manifest.json"
@@ -65,11 +65,11 @@ class Store:
         folder = self.path(step)
         try:
             manifest = json.loads((folder / _MANIFEST).read_bytes())
-            newer, files = manifest["format"] > FORMAT, dict(manifest["files"])
+            if manifest["format"] > FORMAT:
+                raise too_new(folder / _MANIFEST, manifest["format"], FORMAT)
+            files = dict(manifest["files"])
         except (OSError, ValueError, KeyError, TypeError):
             return f"{_MANIFEST} is missing or unreadable"
-        if newer:
-            read_versioned(folder / _MANIFEST, FORMAT)
         for name, expected in files.items():
             if not (folder / name).is_file():
                 return f"{name} is missing"

@@ -17,14 +17,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _name, _command in {
-    "demo": training.demo,
-    "train": training.train,
-    "check": training.check,
-    "eval": inference.evaluate,
-    "predict": inference.predict,
-}.items():
-    app.command(_name)(_command)
+app.command()(training.demo)
+app.command()(training.train)
+app.command()(training.check)
+app.command("eval")(inference.evaluate)
+app.command()(inference.predict)
 
 
 def _show_version(asked: bool) -> None:

@@ -41,7 +41,7 @@ class Packed(NamedTuple):
     """A chunk's rows, ready to append to an entry."""
 
     blocks: bytes
-    index: NDArray[np.void]
+    places: NDArray[np.void]
     keys: bytes
     rejected: list[Rejected]
     labels: Counter[str]
@@ -79,10 +79,10 @@ class EntryWriter:
             (folder / name).touch()
 
     def append(self, packed: Packed) -> None:
-        packed.index["offset"] += self._lengths[_BLOCKS]
+        packed.places["offset"] += self._lengths[_BLOCKS]
         parts = {
             _BLOCKS: packed.blocks,
-            _INDEX: packed.index.tobytes(),
+            _INDEX: packed.places.tobytes(),
             _KEYS: packed.keys,
             _REJECTED: "".join(json.dumps(row) + "\n" for row in packed.rejected).encode(),
         }

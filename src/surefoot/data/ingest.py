@@ -1,4 +1,4 @@
-"""The one parallel pass over a user's files. This process cuts them up; helpers parse the pieces."""
+"""The one parallel pass over a user's files. This process cuts them up, and helpers parse."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -43,7 +43,7 @@ def ingest(
                     failure = failure or piece
                 elif piece:
                     draft.append(piece)
-                    read += int(piece.index["rows"].sum())
+                    read += int(piece.places["rows"].sum())
                     cache.listener(event("reading", done=done, files=len(missing), examples=read))
             if failure:
                 unreadable.append(failure)

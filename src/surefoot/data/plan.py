@@ -109,11 +109,15 @@ class Plan:
 
         random = np.random.default_rng([self.seed, epoch, number + 1])
         order, row_sizes = random.permutation(len(rows)), sizes(rows)
+        runs = [order]
         if self.by_size:
-            for start, end in pairwise(
-                cut(row_sizes[order], self.batch_size * _BATCHES_SORTED_TOGETHER)
-            ):
-                run = order[start:end]
-                run[:] = run[row_sizes[run].argsort(kind="stable")]
-        batches = [order[a:b] for a, b in pairwise(cut(row_sizes[order], self.batch_size))]
+            runs = _runs(order, row_sizes, self.batch_size * _BATCHES_SORTED_TOGETHER)
+            runs = [run[row_sizes[run].argsort(kind="stable")] for run in runs]
+        batches = [batch for run in runs for batch in _runs(run, row_sizes, self.batch_size)]
         return _Pool(rows, [batches[i] for i in random.permutation(len(batches))])
+
+
+def _runs(
+    order: NDArray[np.int64], row_sizes: NDArray[np.float64], limit: float
+) -> list[NDArray[np.int64]]:
+    return [order[start:end] for start, end in pairwise(cut(row_sizes[order], limit))]

@@ -60,7 +60,8 @@ def looks_like_json(start: str) -> bool:
 
 def _is_one_document(content: str) -> bool:
     first, _, rest = content.strip().partition("\n")
-    return first.strip() in ("[", "{") or (first.startswith("[{") and not rest)
+    spread = first.strip() == "[" or (first.strip() == "{" and rest.lstrip().startswith('"'))
+    return spread or (first.startswith("[{") and (not rest or first.rstrip().endswith(",")))
 
 
 def _parquet_chunks(path: Path) -> Iterator[Chunk]:

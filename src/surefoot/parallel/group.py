@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import torch
 from torch import Tensor, distributed
+from torch.distributed import FileStore  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Group:
         if size > 1:
             os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = _loopback()
             backend = "nccl" if device.type == "cuda" else "gloo"
-            store = distributed.FileStore(str(meeting_place), size)
+            store = FileStore(str(meeting_place), size)
             distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
         return cls(rank, size, device)
 

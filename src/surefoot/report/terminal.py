@@ -1,5 +1,6 @@
 """The progress display, on standard error: a live bar on a terminal, plain lines anywhere else."""
 
+import os
 import time
 from typing import Self
 
@@ -12,11 +13,18 @@ from surefoot.report import words
 _SECONDS_BETWEEN_LINES = 10
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Ctrl-C also ends a `| tee`. The run must still save, so the display just goes dark."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 class Terminal:
     """A listener, and a context manager that gives the terminal back as it found it."""
 
     def __init__(self) -> None:
-        self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+        self._console = _Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
         self._bar = Progress(
             BarColumn(16),
             TaskProgressColumn(),

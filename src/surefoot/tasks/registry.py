@@ -78,7 +78,7 @@ def _factory(name: str) -> Callable[..., object]:
         names = [key for key, value in vars(module).items() if callable(value)]
         raise InputError(f"{module_name} has no {attribute}. {did_you_mean(attribute, names)}")
     if inspect.isabstract(factory):
-        missing = ", ".join(sorted(factory.__abstractmethods__))
+        missing = ", ".join(sorted(vars(factory)["__abstractmethods__"]))
         raise InputError(f"The task {name} lacks these methods: {missing}. Add them.")
     return factory
 

@@ -26,7 +26,7 @@ class _Loader(yaml.SafeLoader):
     """YAML 1.1 reads 1e-4 as a string, which nobody means."""
 
 
-_Loader.add_implicit_resolver(  # type: ignore[no-untyped-call]
+_Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
 )
 
@@ -80,7 +80,7 @@ def _read_file(file: Path) -> tuple[dict[str, Any], dict[str, str]]:
     if not isinstance(content, dict | None):
         raise InputError(f"{file}:1: A config is `key: value` lines. For data, use --train {file}")
     places: dict[str, str] = {}
-    for name, value in tree.value if content else ():
+    for name, value in tree.value if tree and content else ():
         inner = value.value if isinstance(value, yaml.MappingNode) else ()
         for key, node in [(name.value, name), *((f"{name.value}.{k.value}", k) for k, _ in inner)]:
             if key in places:

@@ -68,6 +68,7 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """The system drops the lock when its holder dies, so a killed run blocks nothing."""
+        created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         self.path.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self.path / ".lock", timeout=1)
         try:
@@ -80,6 +81,10 @@ class RunFolder:
             yield
         finally:
             lock.release()
+            if created and not (self.path / _RECORD).exists():  # a refusal leaves no trace
+                (self.path / ".lock").unlink(missing_ok=True)
+                for folder in itertools.takewhile(lambda f: not any(f.iterdir()), created):
+                    folder.rmdir()
 
     def record(self) -> dict[str, Any] | None:
         """How the run was started, or None if it has trained nothing that could be spoiled."""

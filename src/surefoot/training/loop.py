@@ -150,7 +150,7 @@ class Loop:
         if self.group.leads and self._saved_step != state.step:
             parts = {
                 "model": self.learner.model.state_dict(),
-                "optimizer": self.learner.optimizers.state_dict(),
+                "optimizer": self.learner.optimizer.state_dict(),
                 "state": state.to_dict(),
                 "spec": self.best_model.spec,
             }

@@ -15,6 +15,11 @@ class Meter:
         self._began, self._progress_at_start = time.perf_counter(), progress
         self._reset()
 
+    def _reset(self) -> None:
+        self._loss = self._weight = self._largest_norm = 0.0
+        self._since = time.perf_counter()
+        self._units, self._seconds = self._state.units, self._state.seconds
+
     def add(self, outcome: Outcome, progress: float) -> dict[str, Any] | None:
         """Count a step. Every two seconds, and before an evaluation, return the figures since."""
         state = self._state
@@ -35,8 +40,3 @@ class Meter:
         }
         self._reset()
         return figures
-
-    def _reset(self) -> None:
-        self._loss = self._weight = self._largest_norm = 0.0
-        self._since = time.perf_counter()
-        self._units, self._seconds = self._state.units, self._state.seconds

@@ -180,7 +180,7 @@ class Settings(Section):
 
 def flatten(values: dict[Any, Any]) -> dict[str, Any]:
     """{"optim": {"lr": 1}} as {"optim.lr": 1}."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         if isinstance(value, dict):
             flat |= {f"{key}.{inner}": item for inner, item in value.items()}

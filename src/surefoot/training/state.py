@@ -34,7 +34,8 @@ class State:
     def from_dict(cls, stored: dict[str, Any]) -> "State":
         spans = {name: Spent(*stored["schedule"][name]) for name in ("budget", "origin")}
         schedule = Schedule(**stored["schedule"] | spans)
-        return cls(**stored | {"schedule": schedule, "position": Position(*stored["position"])})
+        typed: dict[str, Any] = {"schedule": schedule, "position": Position(*stored["position"])}
+        return cls(**stored | typed)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

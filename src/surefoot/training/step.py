@@ -14,7 +14,7 @@ from surefoot.parallel.gradients import sum_gradients
 from surefoot.parallel.group import Group
 from surefoot.tasks.base import Task
 from surefoot.tensors import to_device
-from surefoot.training.optimizers import Optimizers
+from surefoot.training.optimizer import Optimizer
 from surefoot.training.settings import Settings
 
 
@@ -35,7 +35,7 @@ class Outcome(NamedTuple):
 class Learner:
     task: Task
     model: nn.Module
-    optimizers: Optimizers
+    optimizer: Optimizer
     group: Group
     settings: Settings
 
@@ -47,10 +47,10 @@ class Learner:
             self._seed_noise(number, piece)
             inputs = to_device(self.task.collate(self.model, rows), group.device)
             piece_loss, piece_weight = self.task.loss(self.model, inputs)
-            piece_loss.backward()  # type: ignore[no-untyped-call]
+            piece_loss.backward()
             loss, weight = loss + piece_loss.item(), weight + float(piece_weight)
 
-        dense, sparse = self.optimizers.dense, self.optimizers.sparse
+        dense, sparse = self.optimizer.dense, self.optimizer.sparse
         loss, weight, *agreed = sum_gradients(group, dense, sparse, [loss, weight, *votes])
         gradients = [p.grad for p in dense if p.grad is not None]
         gradients += [p.grad.values() for p in sparse if p.grad is not None]
@@ -66,7 +66,7 @@ class Learner:
             scale *= self.settings.optim.clip_norm / norm
         for gradient in gradients:
             gradient.mul_(scale)
-        self.optimizers.step(factor)
+        self.optimizer.step(factor)
         return Outcome(loss, weight, norm, agreed)
 
     def _seed_noise(self, number: int, piece: int) -> None:

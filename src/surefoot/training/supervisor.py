@@ -12,9 +12,9 @@ from surefoot.errors import Stopped
 from surefoot.events import Event, EventLog, Listener, event, incident, notice
 from surefoot.processes import Crew, Deferred, on_stop_signal
 from surefoot.training.folder import FORMAT, RunFolder
-from surefoot.training.resume import take_up
 from surefoot.training.inputs import Inputs, open_cache
 from surefoot.training.job import BUDGETS, Job, remarks, run_folder
+from surefoot.training.resume import take_up
 from surefoot.training.settings import Settings
 
 _WORKER = Deferred("surefoot.training.worker", "train")

@@ -20,7 +20,7 @@ from surefoot.tensors import digest, pick_device
 from surefoot.training import evaluation
 from surefoot.training.job import Job
 from surefoot.training.loop import Loop
-from surefoot.training.optimizers import Optimizers
+from surefoot.training.optimizer import Optimizer
 from surefoot.training.state import State, budget_of
 from surefoot.training.step import Learner, NotFinite
 
@@ -30,11 +30,11 @@ def train(job: Job, rank: int, meeting_place: Path) -> dict[str, Any] | None:
     settings, store = job.settings, Store(job.folder / "checkpoints")
     device = _set_up(settings.device, rank)
     spec, model = _build(job, store)
-    optimizers = Optimizers(model.to(device), settings.optim)
+    optimizer = Optimizer(model.to(device), settings.optim)
     state = State.new(settings)
     if job.resume_from is not None:
         model.load_state_dict(store.load(job.resume_from, "model"))
-        optimizers.load_state_dict(store.load(job.resume_from, "optimizer"))
+        optimizer.load_state_dict(store.load(job.resume_from, "optimizer"))
         state = State.from_dict(store.load(job.resume_from, "state"))
     group = Group.join(rank, settings.parallel.workers or 1, device, meeting_place)
     group.follow_leader([*model.parameters(), *model.buffers()])
@@ -44,7 +44,7 @@ def train(job: Job, rank: int, meeting_place: Path) -> dict[str, Any] | None:
     Parent.send(event("ready", parameters=parameters, device=device.type, totals=state.totals()))
     Parent.wait()
 
-    learner = Learner(settings.recipe.create(), model, optimizers, group, settings)
+    learner = Learner(settings.recipe.create(), model, optimizer, group, settings)
     best_model = SavedModel(job.folder / "model", settings.recipe, spec)
     emit = Parent.send if group.leads else ignore
     loop = Loop(job, learner, state, best_model, emit, lambda: bool(Parent.stop_signal))

@@ -1,4 +1,4 @@
-"""CoNLL and IOB files: a token on each line in columns, or a sentence on each line as `word|tag`."""
+"""CoNLL and IOB files: a token to a line in columns, or a sentence to a line as `word|tag`."""
 
 import re
 from collections import Counter

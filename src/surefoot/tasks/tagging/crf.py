@@ -4,6 +4,7 @@ Transitions are one [tags + 1, tags + 1] matrix, from row to column. The extra r
 of a sentence and the extra column its end; a forbidden move is minus infinity.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -95,7 +96,7 @@ def _forward_backward(
                 value *= emit[t, j] * (moves[j, size] if t == last else np.float32(1))
                 before[t, j] = value
                 mass += value
-            total += np.log(mass)
+            total += math.log(mass)
             inverse[t] = 1 / mass
             for j in range(size):
                 before[t, j] *= inverse[t]
@@ -133,12 +134,12 @@ def _subtract_path(
     for sentence in range(len(offsets) - 1):
         previous = edge
         for t in range(offsets[sentence], offsets[sentence + 1]):
-            total += np.log(emit[t, tags[t]]) + transitions[previous, tags[t]]
+            total += math.log(emit[t, tags[t]]) + float(transitions[previous, tags[t]])
             by_tag[t, tags[t]] -= 1
             by_move[previous, tags[t]] -= 1
             previous = tags[t]
         if previous != edge:
-            total += transitions[previous, edge]
+            total += float(transitions[previous, edge])
             by_move[previous, edge] -= 1
     return total
 

@@ -45,7 +45,7 @@ class EncoderTagger(Tagger):
         except (OSError, ValueError) as error:
             raise InputError(
                 f"Cannot load the model {source}: {str(error).splitlines()[0]} "
-                f"Give a preset ({', '.join(PRESETS)}), a Hugging Face encoder's name, or its folder."
+                f"Give a preset ({', '.join(PRESETS)}), or an encoder's name or folder."
             ) from error
         self.network.train()
         probe = self.subwords(["a"], is_split_into_words=True)
@@ -56,7 +56,7 @@ class EncoderTagger(Tagger):
         self._room: int = longest - len(self._opening) - len(self._closing)
 
     def encode(self, words: Words) -> tuple[Tensor, ...]:
-        """Returns subwords [windows, longest], lengths [windows], and each word's window and place."""
+        """Subwords [windows, longest], lengths [windows], and each word's window and place."""
         tokens = words.tokens()
         distinct = list(dict.fromkeys(tokens))
         encoded = self.subwords(

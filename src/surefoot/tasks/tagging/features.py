@@ -36,7 +36,7 @@ def hash_tokens(
 
 
 @kernel
-def _mix(state: np.uint64, value: int) -> np.uint64:
+def _mix(state: np.uint64, value: int | np.integer) -> np.uint64:
     return (state ^ np.uint64(value)) * _PRIME
 
 
@@ -68,7 +68,7 @@ def _hash_tokens(
 
         written, bare = _mix(_BASIS, 0), _mix(_BASIS, 1)
         shape, outline = _mix(_BASIS, 2), _mix(_BASIS, 3)
-        previous, run = -1, 0
+        previous, run = np.int64(-1), 0
         for i in range(start, end):
             # Digits count as one character, or every house number would be a word of its own.
             letter = 48 if kinds[i] == DIGIT and last - first > 2 else np.int64(lower[i])

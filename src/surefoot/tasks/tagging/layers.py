@@ -94,15 +94,17 @@ class _Listen(torch.autograd.Function):
         out, passed = torch.empty(x.shape), np.empty(x.shape, np.bool_)
         seed = int(torch.randint(2**31, ())) if drop else 0
         ctx.rest = passed, sentence.numpy(), reach, np.float32(1 / (1 - drop))
-        arrays = (tensor.detach().contiguous().numpy() for tensor in (x, said, bias))
-        _listen(*arrays, *ctx.rest, seed, np.uint32(drop * (2**32 - 1)), out.numpy())
+        arrays: list[Any] = [tensor.detach().contiguous().numpy() for tensor in (x, said, bias)]
+        arrays += [*ctx.rest, seed, np.uint32(drop * (2**32 - 1)), out.numpy()]
+        _listen(*arrays)
         return out
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         tokens, width = gradient.shape
         said, bias = torch.empty(tokens, 3 * width), torch.zeros(3, width)
-        _listen_backward(gradient.contiguous().numpy(), *ctx.rest, said.numpy(), bias.numpy())
+        arrays: list[Any] = [gradient.contiguous().numpy(), *ctx.rest, said.numpy(), bias.numpy()]
+        _listen_backward(*arrays)
         return gradient, said, bias, None, None, None
 
 

@@ -10,7 +10,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "affixes": [1, 3, -2, -3, -4],
         "rows": 1 << 17,
         "dropout": 0.25,
-        "margin": 3.0,
+        "margin": 2.0,
     },
     "accurate": {
         "width": 128,
@@ -18,7 +18,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "affixes": [1, 2, 3, 4, -1, -2, -3, -4, -5],
         "rows": 1 << 18,
         "dropout": 0.3,
-        "margin": 3.0,
+        "margin": 2.0,
     },
 }
 
@@ -34,11 +34,11 @@ def hashed_defaults(tokens: float) -> dict[str, Any]:
     return {
         "device": "cpu",
         "batch.size": batch,
-        "train.epochs": min(30, max(1, round(3000 / math.sqrt(tokens)))),
-        "optim.lr": 0.003,
-        "optim.sparse_lr": 0.1,
+        "train.epochs": min(30, max(1, round(2200 / math.sqrt(tokens)))),
+        "optim.lr": 0.004,
+        "optim.sparse_lr": 0.3,
         # A rare feature's gradient shrinks with the batch, and so must the floor that damps it.
-        "optim.sparse_eps": 0.5 / batch,
+        "optim.sparse_eps": 1.5 / batch,
     }
 
 

@@ -49,5 +49,5 @@ def _parts(tag: str) -> tuple[str, str]:
 
 
 def tag_names(labels: Sequence[str]) -> list[str]:
-    """A model's tags in order: 0 is outside, then label n begins at 2n + 1 and goes on at 2n + 2."""
+    """A model's tags in order: 0 is outside; label n begins at 2n + 1 and goes on at 2n + 2."""
     return [OUTSIDE, *(f"{prefix}-{label}" for label in labels for prefix in "BI")]

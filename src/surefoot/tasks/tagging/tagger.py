@@ -77,11 +77,11 @@ class Tagger(nn.Module, ABC):
     def count(self, batch: Batch) -> dict[str, float]:
         scores = self(*batch.inputs)
         predicted = viterbi(scores, self.transitions(), batch.offsets)
-        totals = {"loss": float(self.loss(scores, batch)), "weight": batch.weight}
+        totals = {"loss": self.loss(scores, batch).item(), "weight": batch.weight}
         return totals | entities.count(batch.gold, predicted, batch.labels)
 
     def predict(self, inputs: list[Any]) -> list[dict[str, Any]]:
-        """Text gives character spans. Tokens give tags, and spans in the tokens joined by spaces."""
+        """Text gives character spans. Tokens give tags too, and are joined by spaces as text."""
         given = [_text_or_tokens(one) for one in inputs]
         texts = iter(self._tag_texts([one for one in given if isinstance(one, str)]))
         tokens = iter(self._tag_tokens([one for one in given if not isinstance(one, str)]))

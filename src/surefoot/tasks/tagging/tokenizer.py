@@ -24,11 +24,25 @@ from surefoot.tasks.tagging.characters import (
 from surefoot.tasks.tagging.words import Words
 
 _SLOTS = 1 << 18
-_CONTEXTS = 10
+# A view is the characters to the left, those to the right, and what is seen of each: its kind, the
+# character if it is a symbol, or letters too. With none to the left, it looks at the run's start.
+_KINDS, _SYMBOLS, _LETTERS = range(3)
+_VIEWS = (
+    (1, 1, _KINDS),
+    (2, 2, _KINDS),
+    (1, 1, _SYMBOLS),
+    (2, 1, _SYMBOLS),
+    (1, 2, _SYMBOLS),
+    (3, 3, _SYMBOLS),
+    (1, 1, _LETTERS),
+    (7, 1, _LETTERS),
+    (1, 4, _LETTERS),
+    (0, 3, _LETTERS),
+)
 _PASSES = 6
 _RULE_VOTES = 8  # what the rule counts for against the weights
 _UNIT = 4  # weights are kept in quarters, so that their average can be stored as whole numbers
-_HUGS_LEFT = tuple(",.;:!?%)]}”’»…，。、！？")  # noqa: RUF001
+_HUGS_LEFT = tuple(",.;:!?%)]}”’»…，。、！？")
 _HUGS_RIGHT = tuple("([{“«$£¿¡")
 
 
@@ -71,12 +85,12 @@ def _guess(tokens: list[str]) -> list[bool]:
     spaces, quoted = [], False
     for token, following in zip(tokens, [*tokens[1:], " "], strict=True):
         quoted ^= token == '"'
-        clitic = following[0] in "'’" and following[1:].isalpha() and len(following) < 4  # noqa: RUF001
+        clitic = following[0] in "'’" and following[1:].isalpha() and len(following) < 4
         spaces.append(
             not (
                 (following.startswith(_HUGS_LEFT) and not any(map(str.isalnum, following)))
                 or clitic
-                or following.lower() in ("n't", "n’t")  # noqa: RUF001
+                or following.lower() in ("n't", "n’t")
                 or token in _HUGS_RIGHT
                 or (token if quoted else following) == '"'
                 or kind_of(token[-1]) == kind_of(following[0]) == UNSPACED
@@ -93,7 +107,7 @@ def _rule(kinds: NDArray[np.uint8], i: int) -> int:
 
 @kernel
 def _is_choice(lower: NDArray[np.uint32], kinds: NDArray[np.uint8], i: int, end: int) -> bool:
-    """Whether any tokenizer would cut here: at a symbol, between letter and digit, or before n't."""
+    """Whether a tokenizer might cut here: at a symbol, between letter and digit, or at n't."""
     if _rule(kinds, i) > 0 or (kinds[i - 1] == DIGIT) != (kinds[i] == DIGIT):
         return True
     return bool(i + 2 < end and kinds[i + 1] == SYMBOL and lower[i] == ord("n"))
@@ -108,24 +122,18 @@ def _contexts(
     end: int,
     slots: NDArray[np.int64],
 ) -> None:
-    """Hash the surroundings of a place inside the run `start:end` of characters without a space.
-
-    Each context looks so many characters to the left and right, at the kind of each (0), at its
-    kind unless it is a symbol (1), or at the character itself (2).
-    """
-    views = ((1, 1, 0), (2, 2, 0), (1, 1, 1), (2, 1, 1), (1, 2, 1), (3, 3, 1), (1, 1, 2), (7, 1, 2), (1, 4, 2))  # fmt: skip
-    for view in range(_CONTEXTS):
-        if view < len(views):
-            left, right, detail = views[view]
-            first, last = max(i - left, start - 1), min(i + right, end + 1)
-        else:  # how the run starts, which is what marks a link
-            first, last, detail = start, min(start + 3, end), 2
-        state = np.uint64(view * 64 + (i - first if view < len(views) else _rule(kinds, i) > 0))
+    """Hash each view of the place before character i, in the unspaced run `start:end`."""
+    for view in range(len(_VIEWS)):
+        left, right, detail = _VIEWS[view]
+        first, last = max(i - left, start - 1), min(i + right, end + 1)
+        state = np.uint64(view * 64 + i - first)
+        if left == 0:
+            first, last = start, min(start + right, end)
+            state += np.uint64(_rule(kinds, i) > 0)
         for j in range(first, last):
-            look = np.uint64(SPACE)
-            if start <= j < end:
-                itself = kinds[j] == SYMBOL if detail == 1 else detail == 2 and kinds[j] != DIGIT
-                look = np.uint64(lower[j]) + np.uint64(8) if itself else np.uint64(kinds[j])
+            look = np.uint64(kinds[j] if start <= j < end else SPACE)
+            if (look == SYMBOL and detail != _KINDS) or (look > SPACE and detail == _LETTERS):
+                look = np.uint64(8 + (ord("0") if look == DIGIT else np.int64(lower[j])))
             state = (state ^ (look << np.uint64(10))) * np.uint64(0x9E3779B97F4A7C15)
             state ^= state >> np.uint64(32)
         slots[view] = state % np.uint64(_SLOTS)
@@ -147,7 +155,7 @@ def _tokenize(
     lower: NDArray[np.uint32], kinds: NDArray[np.uint8], weights: NDArray[np.int64]
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     starts, ends = np.empty(len(kinds), np.int64), np.empty(len(kinds), np.int64)
-    slots, count = np.empty(_CONTEXTS, np.int64), 0
+    slots, count = np.empty(len(_VIEWS), np.int64), 0
     for start, end in _runs(kinds):
         starts[count] = start
         for i in range(start + 1, end):
@@ -174,7 +182,7 @@ def _choices(
         for i in range(start + 1, end)
         if _is_choice(lower, kinds, i, end)
     ]
-    places, slots = np.empty(len(found), np.int64), np.empty((len(found), _CONTEXTS), np.int64)
+    places, slots = np.empty(len(found), np.int64), np.empty((len(found), len(_VIEWS)), np.int64)
     for n, (i, start, end) in enumerate(found):
         places[n] = i
         _contexts(lower, kinds, i, start, end, slots[n])

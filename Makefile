@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+INSTALL = $(BIN)/pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: demo test test-cuda lint
+
+demo: $(VENV)/.core
+	$(BIN)/surefoot demo demo
+	$(BIN)/surefoot eval demo/run demo/dev.jsonl
+	$(BIN)/surefoot predict demo/run demo/new.txt
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -m "not cuda"
+
+test-cuda: $(VENV)/.dev
+	$(BIN)/pytest -m cuda
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.core: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) .
+	touch $@
+
+$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) ".[dev]"
+	touch $@

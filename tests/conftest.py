@@ -1,0 +1,64 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+import surefoot
+import toy
+from helpers import address_rows, write_jsonl
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keep Surefoot's cache out of the user's, and leave downloaded models where they are."""
+    with pytest.MonkeyPatch.context() as patch:
+        user = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache")
+        patch.setenv("HF_HOME", os.getenv("HF_HOME") or str(user / "huggingface"))
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.getenv("SUREFOOT_TEST_DATA"):
+        pytest.skip("SUREFOOT_TEST_DATA does not name a folder of real corpora")
+    return Path(os.environ["SUREFOOT_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("addresses")
+    write_jsonl(folder / "train.jsonl", address_rows(1500))
+    write_jsonl(folder / "dev.jsonl", address_rows(200, "dev"))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trained(corpus, tmp_path_factory):
+    """A finished tagging run. Copy it before changing it."""
+    run = tmp_path_factory.mktemp("trained") / "run"
+    data = {"train": corpus / "train.jsonl", "dev": corpus / "dev.jsonl"}
+    surefoot.train(**data, out=run, settings={"train.steps": 200}, quiet=True)
+    return run
+
+
+@pytest.fixture
+def line(tmp_path):
+    """Arguments that train the toy task into `tmp_path / "run"`."""
+    train = write_jsonl(tmp_path / "train.jsonl", toy.rows(200))
+    dev = write_jsonl(tmp_path / "dev.jsonl", toy.rows(33))
+    return [
+        "train",
+        "--task",
+        "toy:Line",
+        "--train",
+        train,
+        "--dev",
+        dev,
+        "--out",
+        tmp_path / "run",
+    ]

@@ -1,0 +1,123 @@
+import os
+
+import pytest
+
+from helpers import TAGGING, cached, start, wait_until, write_jsonl
+from surefoot.data import compare
+from surefoot.data.cache import Cache
+from surefoot.data.entry import CacheDamaged
+from surefoot.data.holdout import hold_out
+from surefoot.data.ingest import ingest
+
+
+def numbered(path, numbers, label="A"):
+    return write_jsonl(path, ({"tokens": [f"w{n}"], "tags": [f"B-{label}"]} for n in numbers))
+
+
+def words(corpus):
+    return [tokens[0] for rows in corpus.scan() for tokens in rows["tokens"].to_pylist()]
+
+
+def reused(paths, folder, **options):
+    seen = []
+    corpus = cached(paths, folder, seen.append, **options)
+    return corpus, seen[-1]["reused"]
+
+
+def test_one_pass_finds_rows_and_labels_whatever_the_workers(tmp_path):
+    files = [
+        numbered(tmp_path / "a.jsonl", range(70_000)),
+        numbered(tmp_path / "b.jsonl", [1], "B"),
+    ]
+    one, two = (cached(files, tmp_path / f"cache{n}", workers=n) for n in (1, 2))
+    assert (one.examples, one.units, one.labels) == (70_001, 70_001, {"A": 70_000, "B": 1})
+    assert words(two) == [f"w{n}" for n in [*range(70_000), 1]]
+    assert (one.blocks == two.blocks).all()
+
+
+def test_only_a_changed_file_is_read_again(tmp_path):
+    files = [numbered(tmp_path / f"{n}.jsonl", [n]) for n in range(3)]
+    assert reused(files, tmp_path / "cache")[1] == 0
+    assert reused(files, tmp_path / "cache")[1] == 3
+    before = files[1].stat()
+    numbered(files[1], [7])  # the same size, and then the same modified time
+    os.utime(files[1], ns=(before.st_atime_ns, before.st_mtime_ns))
+    corpus, count = reused(files, tmp_path / "cache")
+    assert (count, words(corpus)) == (2, ["w0", "w7", "w2"])
+
+
+def test_a_kill_while_building_leaves_nothing_to_trust(tmp_path):
+    file, folder = numbered(tmp_path / "a.jsonl", range(150_000)), tmp_path / "cache"
+    with start("check", "--train", file, "--set", f"data.cache_dir={folder}") as process:
+        wait_until(
+            lambda: any(p.stat().st_size for p in folder.glob("*/leases/*/*/blocks")), process
+        )
+        process.kill()
+    corpus, count = reused([file], folder)
+    assert (count, corpus.examples) == (0, 150_000)
+    assert not list(folder.glob("*/leases/*"))
+
+
+@pytest.mark.parametrize("name", ["index", "keys", "rejected", "entry.json"])
+def test_a_damaged_entry_is_built_again(tmp_path, name):
+    file = write_jsonl(tmp_path / "a.jsonl", [{"tokens": ["w"], "tags": ["B-A"]}, "bad"])
+    damaged = cached([file], tmp_path / "cache").entries[0].folder / name
+    content = bytearray(damaged.read_bytes())
+    content[len(content) // 2] ^= 1
+    damaged.write_bytes(content)
+    corpus, count = reused([file], tmp_path / "cache")
+    assert (count, words(corpus), corpus.rejected) == (0, ["w"], 1)
+
+
+def test_a_damaged_block_is_never_returned(tmp_path):
+    corpus = cached([numbered(tmp_path / "a.jsonl", range(9))], tmp_path / "cache")
+    blocks = corpus.entries[0].folder / "blocks"
+    blocks.write_bytes(blocks.read_bytes()[::-1])
+    with pytest.raises(CacheDamaged):
+        words(corpus)
+    assert not blocks.parent.exists()
+
+
+def test_the_least_recently_used_goes_unless_a_run_holds_it(tmp_path):
+    a, b, c, d = (numbered(tmp_path / f"{name}.jsonl", range(500)) for name in "abcd")
+    folder = tmp_path / "cache"
+    with Cache(folder, 10**12) as running:
+        (held,), _ = ingest([[a]], TAGGING.create, running, 1)
+        size = sum(file.stat().st_size for file in held.entries[0].folder.iterdir())
+        entries = {path: cached([path], folder).entries[0].folder for path in (b, c, b)}
+        cached([d], folder, size=3.5 * size)
+        assert [held.entries[0].folder.exists(), entries[b].exists()] == [True, True]
+        assert not entries[c].exists()
+
+
+def test_the_held_out_slice_follows_content_not_order(tmp_path):
+    slices = []
+    for name, numbers in ("a", [*range(3000)] * 2), ("b", [*range(3000)][::-1]):
+        with Cache(tmp_path / "cache", 10**12) as cache:
+            files = [numbered(tmp_path / f"{name}.jsonl", numbers)]
+            (corpus,), _ = ingest([files], TAGGING.create, cache, 1)
+            train, dev = hold_out(corpus, TAGGING.create(), cache)
+        assert not set(words(train)) & set(words(dev))
+        assert (len(words(train)), len(words(dev))) == (
+            train.examples,
+            len(numbers) - train.examples,
+        )
+        slices.append(set(words(dev)))
+    assert slices[0] == slices[1]
+    assert 250 < len(slices[0]) < 350
+
+
+def test_a_sample_is_fixed_and_spans_the_corpus(tmp_path):
+    corpus = cached([numbered(tmp_path / "a.jsonl", range(50_000))], tmp_path / "cache")
+    sample = words(corpus.thinned(10_000))
+    assert sample == words(corpus.thinned(10_000))
+    assert 8000 < len(sample) == corpus.thinned(10_000).examples < 12_000
+    assert int(sample[0][1:]) < 5000 < 45_000 < int(sample[-1][1:])
+
+
+def test_shared_rows_are_all_found_a_range_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(compare, "_KEYS_AT_ONCE", 100)
+    train = cached([numbered(tmp_path / "a.jsonl", range(0, 1000, 7))], tmp_path / "cache")
+    dev = cached([numbered(tmp_path / "b.jsonl", [*range(500), 0])], tmp_path / "cache")
+    lines = sorted(problem["line"] for problem in compare.rows_in_both(train, dev))
+    assert lines == [*range(1, 501, 7), 501]

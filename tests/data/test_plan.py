@@ -1,0 +1,109 @@
+from collections import Counter
+from itertools import islice, pairwise, takewhile
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from helpers import cached, write_jsonl
+from surefoot.data import plan as planning
+from surefoot.data.corpus import Corpus
+from surefoot.data.plan import Plan, Position
+from surefoot.data.rows import cut
+
+ROWS = 24_000
+
+
+@pytest.fixture(scope="module")
+def by_label(tmp_path_factory):
+    """Four files, each of one label."""
+    folder, random = tmp_path_factory.mktemp("sorted"), np.random.default_rng(0)
+    files = []
+    for label in "ABCD":
+        lengths = enumerate(random.integers(1, 40, ROWS // 4))
+        rows = ({"id": f"{label}{i}", "tokens": ["w"] * n, "tags": [label] * n} for i, n in lengths)
+        files.append(write_jsonl(folder / f"{label}.jsonl", rows))
+    return cached(files, folder / "cache")
+
+
+@pytest.fixture(autouse=True)
+def several_pools(monkeypatch):
+    monkeypatch.setattr(planning, "POOL_BYTES", 1 << 20)
+
+
+def ids(batch):
+    return batch.pool["_id"].take(batch.members).to_pylist()
+
+
+def epoch(plan, number=0):
+    batches = []
+    for batch in plan.batches(Position(number)):
+        batches.append(batch)
+        if batch.after.epoch > number:
+            return batches
+    raise AssertionError
+
+
+@pytest.mark.parametrize("by_size", [False, True])
+def test_an_epoch_has_each_example_once_in_batches_of_the_size(by_label, by_size):
+    plan = Plan(by_label, 0, 2000, by_size)
+    batches = epoch(plan)
+    assert plan.pools > 4
+    assert Counter(Counter(name for batch in batches for name in ids(batch)).values()) == {1: ROWS}
+    assert all(900 < batch.units <= 2000 for batch in batches)
+    assert plan.epochs_at(batches[-1].after) == 1
+
+
+def test_a_corpus_sorted_by_label_is_mixed_in_every_batch(by_label):
+    for batch in epoch(Plan(by_label, 0, 8000)):
+        shares = Counter(name[0] for name in ids(batch))
+        assert all(0.12 < shares[label] / batch.examples < 0.38 for label in "ABCD")
+
+
+def test_the_order_depends_on_seed_and_epoch(by_label):
+    def first(seed, number):
+        return ids(next(Plan(by_label, seed, 500).batches(Position(number))))
+
+    assert first(0, 0) == first(0, 0)
+    assert len({tuple(first(*key)) for key in [(0, 0), (0, 1), (1, 0)]}) == 3
+
+
+def test_any_position_gives_the_same_batches_from_there_on(by_label):
+    plan = Plan(by_label, 3, 4000)
+    unbroken = list(islice(plan.batches(Position()), 150))
+    for before, batch in pairwise(unbroken[100:]):
+        resumed = next(plan.batches(before.after))
+        assert (ids(resumed), resumed.after) == (ids(batch), batch.after)
+    assert unbroken[-1].after.epoch == 1
+
+
+def test_a_seek_reads_no_earlier_pool(by_label, monkeypatch):
+    reads, read = [], Corpus.read
+    monkeypatch.setattr(Corpus, "read", lambda self, n: reads.append(len(n)) or read(self, n))
+    plan = Plan(by_label, 0, 2000)
+    next(plan.batches(Position(10**6, plan.pools - 1, 3)))
+    assert sum(reads) <= 2 * (len(by_label.blocks) / plan.pools + 1)
+
+
+def test_batches_by_size_need_little_padding(by_label):
+    batches = list(
+        takewhile(lambda b: not b.after.epoch, Plan(by_label, 0, 500, True).batches(Position()))
+    )
+    padded = sum(len(batch.sizes) * batch.sizes.max() for batch in batches)
+    assert padded / sum(batch.units for batch in batches) < 1.05
+
+
+@pytest.mark.parametrize(("workers", "limit"), [(1, 100), (2, 1e9), (3, 45), (200, 1e9)])
+def test_workers_and_micro_batches_only_cut_the_batch(by_label, workers, limit):
+    batch = next(Plan(by_label, 0, 1000).batches(Position()))
+    pieces = [rows for rank in range(workers) for rows in batch.pieces(rank, workers, limit)]
+    assert [name for rows in pieces for name in rows["_id"].to_pylist()] == ids(batch)
+    assert max(sum(rows["_size"].to_pylist()) for rows in pieces) <= min(limit, 1000 / workers + 40)
+
+
+@given(st.lists(st.integers(1, 30), max_size=40), st.integers(1, 60))
+def test_a_cut_covers_everything_within_the_limit(sizes, limit):
+    cuts = cut(np.array(sizes, float), limit)
+    assert (cuts[0], cuts[-1]) == (0, len(sizes))
+    assert all(b - a == 1 or 0 < sum(sizes[a:b]) <= limit for a, b in pairwise(cuts))

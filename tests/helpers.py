@@ -1,0 +1,92 @@
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from surefoot.data.cache import Cache
+from surefoot.data.ingest import ingest
+from surefoot.tasks.registry import Recipe
+from surefoot.tasks.tagging.addresses import addresses, as_record
+from surefoot.tasks.tagging.task import Tagging
+
+ROOT = Path(__file__).parent.parent
+TAGGING = Recipe("tagging", {})
+
+
+def write_jsonl(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join((r if isinstance(r, str) else json.dumps(r)) + "\n" for r in rows))
+    return path
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]]
+
+
+def address_rows(count, split="train", seed=0):
+    return [as_record(one) for one in addresses(count, split, seed)]
+
+
+def read(path, **options):
+    """A file's usable rows and its rejected ones, through the tagging task's readers."""
+    task, rows, rejected = Tagging(**options), [], []
+    for chunk in task.split(path):
+        parsed = task.read(chunk)
+        rows += parsed.rows.to_pylist()
+        rejected += parsed.rejected
+    return rows, rejected
+
+
+def tagged(rows):
+    return [(row["tokens"], row["tags"]) for row in rows]
+
+
+def cached(paths, folder, listener=lambda _: None, size=10**12, workers=1):
+    with Cache(folder, size, listener) as cache:
+        (corpus,), unreadable = ingest([paths], TAGGING.create, cache, workers)
+    assert not unreadable
+    return corpus
+
+
+def start(*arguments, **options):
+    paths = os.pathsep.join([str(ROOT / "tests"), str(ROOT / "examples")])
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    return subprocess.Popen(
+        [sys.executable, "-m", "surefoot", *map(str, arguments)],
+        env={**os.environ, "PYTHONPATH": paths},
+        encoding="utf-8",
+        **pipes | options,
+    )
+
+
+def cli(*arguments, stdin="", status=0, **options):
+    """Run the real command. Only a bug may print a traceback."""
+    process = start(*arguments, **options)
+    out, err = process.communicate(stdin, timeout=300)
+    assert process.returncode == status, err
+    assert status == 1 or "Traceback" not in err
+    return subprocess.CompletedProcess(arguments, status, out, err)
+
+
+def flags(settings):
+    return [part for key, value in settings.items() for part in ("--set", f"{key}={value}")]
+
+
+def wait_until(condition, process=None, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert process is None or process.poll() is None, process.communicate()
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def events(run, kind):
+    path = run / "events.jsonl"
+    return [e for e in read_jsonl(path) if e["kind"] == kind] if path.exists() else []
+
+
+def snapshot(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
+    return {path.relative_to(folder): path.read_bytes() for path in files}

@@ -1,0 +1,74 @@
+import json
+import string
+
+import pyarrow as pa
+import pytest
+import torch
+import transformers
+
+import surefoot
+from helpers import cli, flags
+from surefoot.tasks.tagging.encoder import EncoderTagger
+from surefoot.tasks.tagging.words import Words
+
+
+@pytest.fixture(scope="module")
+def tiny_bert(tmp_path_factory):
+    """A subword for each character and 32 positions, so that most addresses need windows."""
+    folder = tmp_path_factory.mktemp("bert")
+    characters = string.ascii_lowercase + string.digits + ","
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *characters]
+    pieces += [f"##{character}" for character in characters]
+    (folder / "vocab.txt").write_text("\n".join(pieces))
+    transformers.BertTokenizerFast.from_pretrained(folder).save_pretrained(folder)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "max_position_embeddings": 32}
+    config = transformers.BertConfig(
+        vocab_size=len(pieces), num_hidden_layers=1, num_attention_heads=2, **sizes
+    )
+    torch.manual_seed(0)
+    transformers.BertModel(config).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def tagger(tiny_bert):
+    return EncoderTagger({"labels": ["A"], "tokenizer": "", "dropout": None}, str(tiny_bert)).eval()
+
+
+def test_each_word_is_scored_at_its_first_subword(tagger):
+    sentences = [["ab", "c"], ["defghijk", "l", "mn"], ["o"]]
+    expected = []
+    for sentence in sentences:
+        inputs = tagger.subwords(sentence, is_split_into_words=True, return_tensors="pt")
+        firsts = [inputs.word_ids().index(word) for word in range(len(sentence))]
+        expected.append(tagger.network(**inputs).logits[0, firsts])
+    scores = tagger(*tagger.encode(Words.of(pa.array(sentences))))
+    torch.testing.assert_close(scores, torch.cat(expected))
+
+
+@pytest.mark.parametrize("length", [9, 10, 14, 15, 19, 200])
+def test_a_long_document_is_windowed_with_context_for_every_word(tagger, length):
+    tokens = [string.ascii_lowercase[n % 26] + "yz" for n in range(length)] + ["\u200b"]
+    subwords, lengths, window, place = tagger.encode(Words.of(pa.array([tokens])))
+    firsts = tagger.subwords.convert_ids_to_tokens(subwords[window, place].tolist())
+    assert firsts == [token[0] for token in tokens[:-1]] + ["[UNK]"]
+    assert lengths.max() <= 32
+    assert (place[3:-3] > 5).all()
+    assert (lengths[window] - place)[3:-3].min() > 5
+
+
+def test_an_encoder_trains_resumes_and_opens_in_plain_transformers(tiny_bert, corpus, tmp_path):
+    data = ["--train", corpus / "train.jsonl", "--dev", corpus / "dev.jsonl"]
+    command = ["train", *data, "--model", tiny_bert, "--out", tmp_path, "--json"]
+    settings = {"optim.lr": 0.01, "train.eval_every": 75}
+    first, second = (
+        json.loads(cli(*command, *flags(settings | {"train.steps": steps})).stdout)
+        for steps in (30, 150)
+    )
+    assert second["dev"]["loss"] < first["dev"]["loss"]
+    assert second["dev"]["f1"] > 25
+    network = transformers.AutoModelForTokenClassification.from_pretrained(tmp_path / "model")
+    assert "B-CITY" in network.config.label2id
+    model = surefoot.load(tmp_path)
+    assert torch.equal(model.module.network.classifier.weight, network.classifier.weight)
+    assert model.predict("12 Elm Road, Springfield 90210")["spans"]

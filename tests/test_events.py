@@ -1,0 +1,18 @@
+from helpers import read_jsonl
+from surefoot.events import EventLog, incident
+
+
+def test_half_a_line_from_a_kill_is_dropped(tmp_path):
+    path = tmp_path / "events.jsonl"
+    EventLog(path).write(incident("one", "first"))
+    with path.open("a") as file:
+        file.write('{"kind": "incident", "message": "' + "x" * 10_000)
+    log = EventLog(path)
+    log.write(incident("one", "second"))
+    assert [entry["message"] for entry in read_jsonl(path)] == ["first", "second"]
+    assert log.incidents() == {"one": 2}
+
+
+def test_a_bad_number_is_spelled_out(tmp_path):
+    EventLog(tmp_path / "log").write({"loss": float("nan"), "parts": [float("-inf")]})
+    assert read_jsonl(tmp_path / "log") == [{"loss": "nan", "parts": ["-inf"]}]

@@ -1,0 +1,48 @@
+import os
+
+import pytest
+
+from surefoot import machine
+
+
+@pytest.fixture
+def container(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)), raising=False)
+    monkeypatch.setattr(machine.psutil, "cpu_count", lambda logical: 32)
+
+    def lay(files):
+        for name, content in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(content)
+
+    return lay
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({}, 32),
+        ({"membership": "0::/\n", "cpu.max": "max 100000\n"}, 32),
+        ({"membership": "0::/\n", "cpu.max": "350000 100000\n"}, 3),
+        ({"membership": "0::/\n", "cpu.max": "50000 100000\n"}, 1),
+        ({"membership": "0::/a/b\n", "a/cpu.max": "200000 100000", "a/b/cpu.max": "max 1"}, 2),
+        (
+            {
+                "membership": "3:cpu,cpuacct:/docker/abc\n",
+                "cpu,cpuacct/cpu.cfs_quota_us": "400000\n",
+                "cpu,cpuacct/cpu.cfs_period_us": "100000\n",
+            },
+            4,
+        ),
+    ],
+)
+def test_cores_stay_within_the_quota(container, files, cores):
+    container(files)
+    assert machine.cores() == cores
+
+
+def test_a_memory_limit_caps_the_processes(container):
+    container({"membership": "0::/\n", "memory.max": "1000000000\n"})
+    assert (machine.memory(), machine.processes()) == (10**9, 2)

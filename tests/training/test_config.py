@@ -1,0 +1,62 @@
+import pytest
+
+from surefoot.errors import InputError
+from surefoot.tasks.registry import Recipe
+from surefoot.training.config import parse_assignments, read_settings
+
+
+def test_flags_beat_the_file_and_its_paths_are_relative_to_it(tmp_path):
+    (tmp_path / "c.yaml").write_text(
+        "seed: 4\nmodel: accurate\nout: run\noptim:\n  lr: 1e-4\ntrain.steps: 9\nbatch:\n"
+        "data: {train: a.jsonl, dev: [b.jsonl]}\n"
+    )
+    overrides = parse_assignments(["seed=5", "checkpoints.every=10min", "options.x=2e3"])
+    settings = read_settings(tmp_path / "c.yaml", overrides, dev=["*.conll"], out=None)
+    assert (settings.seed, settings.optim.lr, settings.train.steps) == (5, 1e-4, 9)
+    assert (settings.data.train, settings.data.dev) == ([str(tmp_path / "a.jsonl")], ["*.conll"])
+    assert settings.out == str(tmp_path / "run")
+    assert settings.recipe == Recipe("tagging", {"model": "accurate", "x": 2000.0})
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("seed: 1\ntrain:\n  setps: 3\n", r"c.yaml:3: .*train.setps. Did you mean train.steps\?"),
+        ("lr: 3\n", r"Did you mean optim.lr\?"),
+        ("train: a.jsonl\n", r"Did you mean data.train\?"),
+        ("optim: adamw\n", "There is no setting optim"),
+        ("train: {steps: -1}\n", "c.yaml:1: train.steps is -1. It should be greater than 0"),
+        ("train: {steps: yes}\n", "It should be a number"),
+        ("optim: {lr: .nan}\n", "optim.lr is nan"),
+        ("optim: {name: adam}\n", "'adamw' or 'sgd'"),
+        ("checkpoints: {every: soon}\n", "such as 30s"),
+        ("checkpoints: {every: 0}\n", "checkpoints.every is 0"),
+        ("data: {cache_size: big}\n", "such as 500MB"),
+        ("data: {train: [1]}\n", "data.train is"),
+        ("seed: 1\nseed: 2\n", "c.yaml:2: seed is set twice"),
+        ("seed: 1\n  x: [\n", "c.yaml:2: Not valid YAML"),
+        ("- 1\n", "key: value"),
+    ],
+)
+def test_a_bad_setting_is_named_with_its_line(tmp_path, text, said):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(InputError, match=said):
+        read_settings(tmp_path / "c.yaml", {})
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "said"),
+    [
+        ("taging", {}, "Did you mean tagging"),
+        ("nowhere:Task", {}, "Cannot import"),
+        ("toy:Lime", {}, "Did you mean Line"),
+        ("toy:not_a_task", {}, "must return a surefoot.Task"),
+        ("surefoot:Task", {}, "lacks these methods: build, check"),
+        ("toy:Line", {"dropout": 0.1}, "no setting model.dropout"),
+        ("tagging", {"windows": 9}, "Did you mean options.window"),
+        ("tagging", {"window": "wide"}, "options.window is 'wide'"),
+    ],
+)
+def test_a_bad_task_or_option_is_named(name, arguments, said):
+    with pytest.raises(InputError, match=said):
+        Recipe(name, arguments).create()

@@ -1,0 +1,46 @@
+import pytest
+
+from surefoot import machine
+from surefoot.events import ignore
+from surefoot.training.config import read_settings
+from surefoot.training.inputs import Inputs, open_cache
+from surefoot.training.job import make_job
+
+
+@pytest.fixture
+def resolve(corpus, monkeypatch):
+    def resolved(overrides, cores=2, kept=None):
+        given = read_settings(None, overrides, train=corpus / "dev.jsonl")
+        with open_cache(given, ignore) as cache:
+            inputs = Inputs.of_run(given, cache)
+            monkeypatch.setattr(machine, "cores", lambda: cores)
+            monkeypatch.setattr(machine, "memory", lambda: 10**12)
+            return make_job(given, inputs, cache, kept or {}).settings
+
+    return resolved
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cores", "shape"),
+    [
+        ({"batch.size": 8192}, 1, (1, 1)),
+        ({"batch.size": 8192}, 8, (8, 1)),
+        ({"batch.size": 1024}, 8, (2, 4)),
+        ({"batch.size": 8192, "parallel.workers": 2}, 8, (2, 4)),
+        ({"batch.size": 8192, "parallel.threads": 2}, 8, (4, 2)),
+        ({"batch.size": 8192, "model.name": "an/encoder", "device": "cpu"}, 8, (1, 8)),
+    ],
+)
+def test_workers_and_threads_fill_the_cores(resolve, overrides, cores, shape):
+    parallel = resolve(overrides, cores).parallel
+    assert (parallel.workers, parallel.threads) == shape
+
+
+def test_default_epochs_apply_only_without_a_budget(resolve):
+    assert resolve({}).train.epochs > 1
+    assert resolve({"train.minutes": 1}).train.epochs is None
+
+
+def test_a_run_keeps_the_defaults_that_it_began_with(resolve):
+    settings = resolve({"seed": 2}, kept={"optim.lr": 0.123, "optim.clip_norm": 7, "seed": 5})
+    assert (settings.optim.lr, settings.optim.clip_norm, settings.seed) == (0.123, 7, 2)

@@ -1,0 +1,47 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from surefoot.training.optimizer import Optimizer
+from surefoot.training.settings import Optim
+
+RATES = {"lr": 0.1, "sparse_lr": 0.5, "sparse_eps": 1e-3}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("name", ["adamw", "sgd"])
+def test_steps_match_torchs_own_optimizers(name, dtype):
+    """With one column, Adagrad by rows is plain Adagrad."""
+    torch.manual_seed(0)
+    ours = nn.Sequential(nn.Embedding(20, 1, sparse=True), nn.Linear(1, 3)).to(dtype)
+    theirs = copy.deepcopy(ours)
+    optimizer, peers = (
+        Optimizer(ours, Optim(name=name, **RATES)),
+        [torch.optim.SGD(theirs.parameters(), 0.05)],
+    )
+    if name == "adamw":
+        groups = [{"params": [theirs[1].weight]}, {"params": [theirs[1].bias], "weight_decay": 0}]
+        peers = [
+            torch.optim.AdamW(groups, 0.05),
+            torch.optim.Adagrad([theirs[0].weight], 0.25, eps=1e-3),
+        ]
+    for _ in range(10):
+        rows = torch.randint(15, (8,))
+        for model in (ours, theirs):
+            model(rows).square().mean().backward()
+        optimizer.step(0.5)
+        theirs[0].weight.grad = theirs[0].weight.grad.to_dense()
+        for peer in peers:
+            peer.step()
+            peer.zero_grad()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_a_row_shares_one_accumulator():
+    table = nn.Embedding.from_pretrained(torch.zeros(3, 2), freeze=False, sparse=True)
+    (table(torch.tensor([1])) * torch.tensor([1.0, 7.0])).sum().backward()
+    Optimizer(table, Optim(**RATES)).step(1)
+    expected = torch.tensor([[0, 0], [-0.5 / 5.001, -3.5 / 5.001], [0, 0]])
+    torch.testing.assert_close(table.weight.data, expected)

@@ -1,0 +1,181 @@
+import json
+import os
+import random
+import shutil
+import signal
+import time
+
+import psutil
+import pytest
+
+import surefoot
+from helpers import cli, events, flags, snapshot, start, wait_until
+from surefoot.checkpoints.store import Store
+
+
+def summary_of(run):
+    return json.loads((run / "summary.json").read_text())
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_kills_at_random_moments_change_no_bit(corpus, tmp_path, workers):
+    command = ["train", "--train", corpus / "train.jsonl", "--dev", corpus / "dev.jsonl"]
+    command += ["--workers", workers, *flags({"train.steps": 400, "checkpoints.every": 13})]
+    cli(*command, "--out", tmp_path / "unbroken")
+    run, chance = tmp_path / "killed", random.Random(workers)
+    store = Store(run / "checkpoints")
+    for step in sorted(chance.sample(range(20, 250), 3)):
+        with start(*command, "--out", run) as process:
+            step = max([step, *(saved + 1 for saved in store.steps())])
+            wait_until(lambda step=step: max(store.steps(), default=0) >= step, process)
+            helpers = psutil.Process(process.pid).children()
+            time.sleep(chance.uniform(0, 0.04))
+            process.kill()  # the supervisor alone: its workers must follow by themselves
+        assert process.returncode == -signal.SIGKILL
+        wait_until(lambda helpers=helpers: not any(map(is_alive, helpers)), seconds=10)
+    cli(*command, "--out", run)
+    unbroken, killed = summary_of(tmp_path / "unbroken"), summary_of(run)
+    for key in "weights_sha256", "steps", "examples", "units", "best":
+        assert killed[key] == unbroken[key]
+    assert snapshot(run / "model") == snapshot(tmp_path / "unbroken/model")
+    assert [e["resumed"] for e in events(run, "start")] == [False, True, True, True]
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_signals_save_and_stop_in_training_and_in_evaluation(line, tmp_path):
+    settings = {"train.steps": 60, "train.eval_every": 30, "options.pause": 0.03}
+    command = [*line, "--workers", 2, *flags(settings | {"options.eval_pause": 0.3})]
+    run = tmp_path / "run"
+    unbroken = json.loads(cli(*command, "--out", tmp_path / "unbroken", "--json").stdout)
+
+    with start(*command) as process:
+        wait_until(lambda: events(run, "start"), process)
+        time.sleep(0.1)
+        process.terminate()
+    assert (process.returncode, summary_of(run)["status"]) == (143, "stopped")
+    assert Store(run / "checkpoints").steps() == [summary_of(run)["steps"]]
+
+    with start(*command, start_new_session=True) as process:
+        wait_until(lambda: any(e["step"] == 30 for e in events(run, "progress")), process)
+        os.killpg(process.pid, signal.SIGINT)  # as Ctrl-C does, to every process
+        assert "Traceback" not in process.communicate()[1]
+    assert (process.returncode, summary_of(run)["steps"], summary_of(run)["best"]) == (
+        130,
+        30,
+        None,
+    )
+
+    resumed = json.loads(cli(*command, "--json").stdout)
+    assert (resumed["weights_sha256"], resumed["best"]) == (
+        unbroken["weights_sha256"],
+        unbroken["best"],
+    )
+    assert [e["step"] for e in events(run, "evaluation")] == [30, 60]
+
+
+def test_a_second_run_is_kept_out_of_the_folder(line, tmp_path):
+    with start(*line, *flags({"train.steps": 10**6, "options.pause": 0.01})) as first:
+        wait_until(lambda: events(tmp_path / "run", "start"), first)
+        try:
+            assert "Another run is training" in cli(*line, "--fresh", status=2).stderr
+        finally:
+            first.kill()
+
+
+@pytest.fixture
+def run(trained, tmp_path):
+    """A finished run, moved."""
+    return shutil.copytree(trained, tmp_path / "moved")
+
+
+def again(run, **arguments):
+    return surefoot.train(run / "config.yaml", quiet=True, **arguments)
+
+
+def test_a_finished_run_is_left_as_it_is(run):
+    before = snapshot(run)
+    assert again(run) == summary_of(run)
+    assert snapshot(run) == before
+
+
+def test_more_steps_continue_with_a_new_warm_up(run):
+    summary = again(run, settings={"train.steps": 400, "train.eval_every": 2}, workers=1)
+    rates = {e["step"]: e["lr"] for e in events(run, "progress")}
+    assert (summary["steps"], events(run, "start")[-1]["step"]) == (400, 200)
+    assert rates[200] < rates[202] < rates[206] < rates[210] > rates[300] > rates[400]
+    assert rates[202] < 0.2 * rates[210]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (
+            {"settings": {"seed": 1, "batch.size": 99}},
+            r"batch.size was 256.0 and is now 99.0; seed",
+        ),
+        ({"settings": {"optim.name": "sgd"}}, "optim.name"),
+        ({"settings": {"options.window": 64}}, "options.window"),
+        ({"model": "accurate"}, "model.name"),
+        ({"model": "/no/such/model", "fresh": True}, "Cannot load the model"),
+        ({"train": "missing.jsonl", "fresh": True}, "no such file"),
+        ({"settings": {"train.stepz": 1}, "fresh": True}, "train.steps"),
+    ],
+)
+def test_a_refusal_names_its_cause_and_changes_nothing(run, arguments, said):
+    before = snapshot(run)
+    with pytest.raises(surefoot.InputError, match=said):
+        again(run, **arguments)
+    assert snapshot(run) == before
+
+
+def test_data_may_move_but_not_change(run, corpus, tmp_path):
+    moved = shutil.copy(corpus / "train.jsonl", tmp_path / "elsewhere.jsonl")
+    assert again(run, train=moved)["status"] == "finished"
+    moved.write_text(moved.read_text().replace("Road", "Rood"))
+    with pytest.raises(
+        surefoot.InputError, match=r"data\.train .*elsewhere\.jsonl is new or changed"
+    ):
+        again(run, train=moved)
+
+
+def test_fresh_sets_the_old_run_aside_whole(run):
+    before = snapshot(run)
+    assert again(run, fresh=True, settings={"train.steps": 5, "seed": 9})["steps"] == 5
+    assert snapshot(run / "old/1") == before
+
+
+def test_a_damaged_checkpoint_is_kept_and_its_steps_are_trained_again(run):
+    before, store = summary_of(run), Store(run / "checkpoints")
+    (store.path(200) / "optimizer.safetensors").write_bytes(b"damaged")
+    after = again(run)
+    assert (after["weights_sha256"], after["incidents"]) == (
+        before["weights_sha256"],
+        {"checkpoint-damaged": 1},
+    )
+    assert (run / "checkpoints/step-00000200.damaged/model.safetensors").exists()
+
+
+def test_a_cache_that_is_damaged_under_the_run_is_read_again(line, tmp_path):
+    command = [*line, "--set", f"data.cache_dir={tmp_path / 'cache'}", "--json"]
+    first = json.loads(cli(*command).stdout)
+    blocks = max(tmp_path.glob("cache/*/entries/*/blocks"), key=lambda path: path.stat().st_size)
+    blocks.write_bytes(blocks.read_bytes()[::-1])
+    second = json.loads(cli(*command, "--fresh").stdout)
+    assert (second["weights_sha256"], second["incidents"]) == (
+        first["weights_sha256"],
+        {"cache-damaged": 1},
+    )
+    assert [path.name for path in (tmp_path / "run/old").iterdir()] == ["1"]
+
+
+def test_someone_elses_folder_is_not_written_over(corpus, tmp_path):
+    (tmp_path / "config.yaml").write_text("mine")
+    with pytest.raises(surefoot.InputError, match="not a Surefoot run"):
+        surefoot.train(train=corpus / "train.jsonl", out=tmp_path, fresh=True)
+    assert [path.name for path in tmp_path.iterdir()] == ["config.yaml"]
