@@ -72,7 +72,9 @@ class FieldKinds(surefoot.Task):
         return {"accuracy": 100 * counts["right"] / counts["examples"]}
 
     def predict(self, model, inputs):
-        texts = [one if isinstance(one, str) else one["text"] for one in inputs]
+        texts = [one if isinstance(one, str) else one.get("text") for one in inputs]
+        if not all(isinstance(text, str) for text in texts):
+            raise surefoot.BadExample("missing-field", 'A record needs a "text" string.')
         best = model(encode(texts).to(model.bytes.weight.device)).argmax(1).tolist()
         return [{"text": t, "label": model.labels[n]} for t, n in zip(texts, best, strict=True)]
 

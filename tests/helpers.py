@@ -32,8 +32,8 @@ def address_rows(count, split="train", seed=0):
 def read(path, **options):
     """A file's usable rows and its rejected ones, through the tagging task's readers."""
     task, rows, rejected = Tagging(**options), [], []
-    for chunk in task.split(path):
-        parsed = task.read(chunk)
+    for chunk in task.split_file(path):
+        parsed = task.read_chunk(chunk)
         rows += parsed.rows.to_pylist()
         rejected += parsed.rejected
     return rows, rejected

@@ -14,6 +14,11 @@ def rows(count, slope=2.0):
     return [{"id": f"r{n}", "x": n / count, "y": slope * n / count} for n in range(count)]
 
 
+class Missing(surefoot.InputError):
+    def __init__(self, one, other):
+        super().__init__(f"{one} lacks {other}")
+
+
 class Line(surefoot.Task):
     def __init__(self, fault: str = "", pause: float = 0, eval_pause: float = 0):
         self.fault, self.pause, self.eval_pause = fault, pause, eval_pause
@@ -36,6 +41,8 @@ class Line(surefoot.Task):
         if model.training and (x == 0.5).any():
             if self.fault == "bug":
                 raise KeyError("a mistake in the task")
+            if self.fault == "own":
+                raise Missing("a", "b")
             if self.fault == "killed":
                 os.kill(os.getpid(), signal.SIGKILL)
             if self.fault == "nan":

@@ -1,5 +1,6 @@
 """Writing files so that a kill or a power cut leaves the old version or the new, never a mix."""
 
+import errno
 import hashlib
 import json
 import math
@@ -25,10 +26,23 @@ def sync(path: Path) -> None:
 
 def publish(draft: Path, final: Path) -> None:
     """Give a finished file, or a folder of files, its name in one step."""
-    for path in [*draft.iterdir(), draft] if draft.is_dir() else [draft]:
+    for path in [*draft.rglob("*"), draft] if draft.is_dir() else [draft]:
         sync(path)
     draft.replace(final)
     sync(final.parent)
+
+
+@contextmanager
+def writing_tensors(draft: Path) -> Iterator[None]:
+    """Have safetensors write as `open` would: failing with an OSError, and under the umask."""
+    from safetensors import SafetensorError
+
+    try:
+        yield
+    except SafetensorError as error:
+        raise OSError(errno.EIO, str(error), str(draft.parent)) from error
+    for file in draft.rglob("*.safetensors"):
+        file.chmod(draft.stat().st_mode & 0o666)
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO, Any, Literal, NamedTuple, Self, TypeVar
 
-from surefoot.errors import GaveUp, SurefootError
+from surefoot.errors import BadExample, GaveUp, SurefootError
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -144,10 +144,14 @@ class Crew:
             ).start()
 
     def _listen(self, member: int, pipe: IO[bytes]) -> None:
-        with pipe:
-            for kind, body in _unpickle(pipe):
-                self._messages.put(Message(member, kind, body))
-        self._messages.put(Message(member, "died", None))
+        try:
+            with pipe:
+                for kind, body in _unpickle(pipe):
+                    self._messages.put(Message(member, kind, body))
+        except Exception:  # noqa: BLE001 (`receive` raises it)
+            self._messages.put(Message(member, "error", HelperFailed(traceback.format_exc())))
+        else:
+            self._messages.put(Message(member, "died", None))
 
     def _send(self, member: int, kind: str, body: object) -> None:
         pipe = self._members[member].stdin
@@ -218,10 +222,20 @@ def serve() -> None:
             function, arguments = pickle.loads(Parent.wait())
             Parent.send(function(*arguments), "result")
         except (SurefootError, OSError) as error:
-            error.add_note(traceback.format_exc())
-            Parent.send(error, "error")
+            Parent.send(_portable(error), "error")
         except Exception:  # noqa: BLE001 (the parent raises it)
             Parent.send(HelperFailed(traceback.format_exc()), "error")
+
+
+def _portable(error: Exception) -> Exception:
+    """The error as the nearest class that is ours or Python's. A task's own may not unpickle."""
+    kind = next(
+        k for k in type(error).__mro__ if k.__module__.startswith(("surefoot.", "builtins"))
+    )
+    if kind is not type(error):
+        error = kind("task", str(error)) if kind is BadExample else kind(str(error))
+    error.add_note(traceback.format_exc())
+    return error
 
 
 def _unpickle(pipe: IO[bytes]) -> Iterator[Any]:

@@ -7,6 +7,8 @@ import sys
 
 import pytest
 from seqeval.metrics import f1_score
+from spacy.tokens import Doc, DocBin
+from spacy.vocab import Vocab
 
 import surefoot
 from field_kinds import sample_rows
@@ -73,6 +75,17 @@ def test_a_bad_input_keeps_its_place_and_costs_no_other(trained):
     assert [result.get("code") for result in results] == [None, "unreadable", "missing-field", None]
     assert (results[0]["id"], len(results[3]["tags"])) == (7, 2)
     assert "<stdin>:3: " in done.stderr
+
+
+def test_unlabelled_corpus_files_are_predicted_on_their_own_tokens_and_text(trained, tmp_path):
+    tokens = ["12", "Elm", "Road", ",", "Boston"]
+    doc = Doc(Vocab(), tokens, [True, True, False, True, False])
+    DocBin(docs=[doc]).to_disk(tmp_path / "a.spacy")
+    (tmp_path / "a.conll").write_text("\n".join([f"# text = {doc.text}", *tokens]))
+    for name in "a.spacy", "a.conll":
+        result = json.loads(cli("predict", trained, tmp_path / name).stdout)
+        assert (result["text"], result["tokens"]) == (doc.text, tokens)
+        assert (result["spans"][-1]["start"], result["spans"][-1]["text"]) == (13, "Boston")
 
 
 def test_predict_answers_a_pipe_line_by_line(trained):

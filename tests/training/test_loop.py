@@ -100,7 +100,12 @@ def test_bad_rows_are_left_out_and_recorded_and_a_dev_slice_is_announced(tmp_pat
 
 @pytest.mark.parametrize(
     ("fault", "status", "said"),
-    [("nan", 3, "was not applied"), ("bug", 1, "a mistake in the task"), ("killed", 3, "SIGKILL")],
+    [
+        ("nan", 3, "was not applied"),
+        ("bug", 1, "a mistake in the task"),
+        ("own", 2, "a lacks b"),
+        ("killed", 3, "SIGKILL"),
+    ],
 )
 def test_a_fault_in_one_of_two_workers_ends_the_run_with_its_cause(
     line, tmp_path, fault, status, said

@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import resource
 import shutil
 import signal
 import time
@@ -179,3 +180,68 @@ def test_someone_elses_folder_is_not_written_over(corpus, tmp_path):
     with pytest.raises(surefoot.InputError, match="not a Surefoot run"):
         surefoot.train(train=corpus / "train.jsonl", out=tmp_path, fresh=True)
     assert [path.name for path in tmp_path.iterdir()] == ["config.yaml"]
+
+
+def test_a_deleted_model_is_written_again_from_its_checkpoint(run):
+    before = snapshot(run / "model")
+    shutil.rmtree(run / "model")
+    (run / "summary.json").write_text("{")
+    assert again(run)["status"] == "finished"
+    assert snapshot(run / "model") == before
+
+
+def test_a_model_newer_than_the_checkpoint_is_kept_until_it_is_beaten(line, tmp_path):
+    run, command = tmp_path / "run", [*line, "--set", "train.eval_every=10", "--json"]
+    first = json.loads(
+        cli(*command, *flags({"train.steps": 40, "checkpoints.keep_last": 9})).stdout
+    )
+    before, store = snapshot(run / "model"), Store(run / "checkpoints")
+    assert first["best"]["step"] > 10
+    for step in store.steps()[1:]:
+        (store.path(step) / "manifest.json").unlink()
+    second = json.loads(cli(*command, "--set", "train.steps=11").stdout)
+    assert (second["steps"], second["best"]) == (11, first["best"])
+    assert snapshot(run / "model") == before
+
+
+def test_raising_steps_passes_default_epochs_and_names_epochs_that_were_set(line, tmp_path):
+    assert json.loads(cli(*line, "--json").stdout)["steps"] == 200
+    command = ["train", tmp_path / "run/config.yaml", "--set", "options.pause=0", "--json"]
+    assert json.loads(cli(*command, "--set", "train.steps=210").stdout)["steps"] == 210
+    blocked = cli(*command, *flags({"train.steps": 300, "train.epochs": 10}))
+    assert "train.epochs is already spent" in blocked.stderr
+
+
+def test_a_position_from_another_layout_is_not_trusted(run):
+    store = Store(run / "checkpoints")
+    parts = {name: store.load(200, name) for name in ("model", "optimizer", "state", "spec")}
+    parts["state"] |= {"layout": "older", "position": (3, 41, 7, 100.0)}
+    shutil.rmtree(store.path(200))
+    store.save(200, parts)
+    summary = again(run, settings={"train.steps": 203})
+    assert (summary["steps"], summary["incidents"]) == (203, {"batches-changed": 1})
+
+
+def test_a_run_and_its_dev_file_may_lie_in_the_training_folder(line, tmp_path):
+    command = ["train", "--task", "toy:Line", "--train", ".", "--dev", "dev.jsonl", "--json"]
+    for steps in 5, 20:
+        done = cli(*command, "--set", f"train.steps={steps}", cwd=tmp_path)
+    assert "not trained on" in done.stderr
+    assert [e["examples"] for e in events(tmp_path / "runs/toy", "start")] == [200, 200]
+
+
+def test_a_save_that_the_disk_refuses_is_no_bug_and_loses_nothing(run):
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (5_000_000, 5_000_000))
+
+    command, before = (
+        ["train", run / "config.yaml", "--set", "train.steps=205"],
+        snapshot(run / "model"),
+    )
+    assert "File too large" in cli(*command, status=3, preexec_fn=limit_files).stderr
+    assert snapshot(run / "model") == before
+    assert json.loads(cli(*command, "--json").stdout)["steps"] == 205
+
+
+def test_weights_are_as_readable_as_any_other_file(run):
+    assert len({path.stat().st_mode for path in (run / "model").iterdir()}) == 1

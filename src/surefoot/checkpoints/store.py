@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.errors import InputError
-from surefoot.files import publish, sha256, to_json, too_new
+from surefoot.files import publish, sha256, to_json, too_new, writing_tensors
 
 FORMAT = 1
 _MANIFEST = "manifest.json"
@@ -45,7 +45,8 @@ class Store:
             packed, tensors = pack(state)
             (draft / f"{name}.json").write_text(to_json(packed))
             if tensors:
-                save_file(tensors, draft / f"{name}.safetensors")
+                with writing_tensors(draft):
+                    save_file(tensors, draft / f"{name}.safetensors")
         files = {file.name: _describe(file) for file in sorted(draft.iterdir())}
         manifest = {"format": FORMAT, "step": step, "files": files}
         (draft / _MANIFEST).write_text(to_json(manifest, indent=2))

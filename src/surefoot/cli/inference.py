@@ -53,7 +53,7 @@ def predict(
     """Print a line of JSON for each input, in order."""
     import orjson
 
-    from surefoot.data.stream import STDIN, read_inputs
+    from surefoot.data.stream import STDIN
     from surefoot.tasks.saved import SavedModel
     from surefoot.training.predicting import Model
 
@@ -63,7 +63,7 @@ def predict(
         STDIN if source in (None, Path("-")) else source,
         0,
     )
-    for inputs in read_inputs(path, saved.recipe.create()):
+    for inputs in saved.recipe.create().read_inputs(path):
         lines = []
         for (line, _), result in zip(
             inputs, _results(loaded, [one for _, one in inputs]), strict=True
@@ -71,7 +71,7 @@ def predict(
             if isinstance(result, BadExample):
                 print(f"{path}:{line}: {result}", file=sys.stderr)
                 result, bad = {"line": line, "code": result.code, "error": result.message}, bad + 1
-            lines.append(orjson.dumps(result, option=orjson.OPT_APPEND_NEWLINE))
+            lines.append(orjson.dumps(result, default=str, option=orjson.OPT_APPEND_NEWLINE))
         sys.stdout.buffer.write(b"".join(lines))
         sys.stdout.buffer.flush()
     if bad:

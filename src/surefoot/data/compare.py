@@ -17,7 +17,7 @@ _KEYS_AT_ONCE = 1 << 21
 def labels_only_in_dev(train: Corpus, dev: Corpus, reader: Reader) -> Iterator[Problem]:
     unseen = pa.array(sorted(dev.labels.keys() - train.labels.keys()), pa.string())
     for file, rows in _blocks(dev) if len(unseen) else ():
-        labels = reader.labels(rows)
+        labels = reader.label_uses(rows)
         found = labels.filter(compute.is_in(labels["label"], unseen)).to_pydict()
         for row, label in dict.fromkeys(zip(found["row"], found["label"], strict=True)):
             message = (

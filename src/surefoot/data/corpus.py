@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from surefoot.data.entry import BLOCK, Entry
 from surefoot.data.rows import KEY
+from surefoot.errors import InputError
 from surefoot.protocols import Rejected
 
 Problem = dict[str, Any]
@@ -57,7 +58,10 @@ class Corpus:
         """The rows of some blocks, as one contiguous table."""
         blocks = (self.blocks[number] for number in numbers)
         tables = [self.entries[block["entry"]].read(block) for block in blocks]
-        rows = pa.concat_tables(tables, promote_options="permissive").combine_chunks()
+        try:
+            rows = pa.concat_tables(tables, promote_options="permissive").combine_chunks()
+        except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
+            raise InputError(f"{error}. Have the task's check give it one type.") from error
         if self.lowest_key:
             rows = rows.filter(rows[KEY].to_numpy() >= np.uint64(self.lowest_key))
         return rows

@@ -60,7 +60,7 @@ def ingest(
 
 
 def pack_rows(reader: Reader, parsed: Parsed) -> Packed:
-    counts = reader.labels(parsed.rows)["label"].value_counts() if len(parsed.rows) else []
+    counts = reader.label_uses(parsed.rows)["label"].value_counts() if len(parsed.rows) else []
     return pack(
         parsed, Counter({item["values"].as_py(): item["counts"].as_py() for item in counts})
     )
@@ -70,7 +70,7 @@ def _pieces(reader: Reader, paths: list[Path]) -> Iterator[_Piece]:
     for path in paths:
         empty = True
         try:
-            for chunk in reader.split(path):
+            for chunk in reader.split_file(path):
                 empty = False
                 yield path, chunk
         except UnreadableFile as failure:
@@ -87,6 +87,6 @@ def _parse(
         return path, chunk
     reader = make_reader()
     try:
-        return path, pack_rows(reader, reader.read(chunk))
+        return path, pack_rows(reader, reader.read_chunk(chunk))
     except UnreadableFile as failure:
         return path, failure

@@ -6,6 +6,7 @@ files are sorted. A pool is shuffled in memory and cut into batches. Any pool ca
 those before it, so a resume is a seek.
 """
 
+import hashlib
 import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,7 @@ from numpy.typing import NDArray
 from surefoot.data.corpus import Corpus
 from surefoot.data.rows import CONTINUES, cut, sizes
 
+_VERSION = 1  # raise it when the same blocks would give other batches
 POOL_BYTES = 8 << 20
 _FEWEST_BATCHES_IN_POOL = 16
 _BATCHES_SORTED_TOGETHER = 64
@@ -75,6 +77,17 @@ class Plan:
         by_memory = math.ceil(self.corpus.blocks["bytes"].sum() / POOL_BYTES)
         by_batches = int(self.corpus.units / self.batch_size / _FEWEST_BATCHES_IN_POOL)
         return max(1, min(by_memory, by_batches, len(self.corpus.blocks)))
+
+    @property
+    def layout(self) -> str:
+        """Positions carry over between plans with one layout. New code can change it."""
+        shape = f"{_VERSION} {self.pools} ".encode() + self.corpus.blocks["rows"].tobytes()
+        return hashlib.sha256(shape + self.corpus.blocks["units"].tobytes()).hexdigest()[:16]
+
+    def nearest(self, position: Position) -> Position:
+        """The start of the pool that stands where a position of another layout stood."""
+        pool = min(int(position.units / self.corpus.units * self.pools), self.pools - 1)
+        return Position(position.epoch, pool, 0, self.corpus.units * pool / self.pools)
 
     def epochs_at(self, position: Position) -> float:
         return position.epoch + position.units / self.corpus.units

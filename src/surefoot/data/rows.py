@@ -14,7 +14,7 @@ from surefoot.protocols import Example, Parsed, Rejected
 
 ID, LINE, SIZE, KEY = "_id", "_line", "_size", "_key"
 CONTINUES = "_continues"
-"""Added by `Task.window`: true for each window of an example but its first."""
+"""Added by `Task.training_windows`: true for each window of an example but its first."""
 
 
 def make_rows(

@@ -8,6 +8,7 @@ from pathlib import Path
 from surefoot.errors import InputError
 
 _NOT_DATA = ("readme", "license", "licence")
+_OURS = ("run.json", "surefoot.json")  # these mark a run or a model, kept among the data
 
 
 def suffix(path: Path) -> str:
@@ -34,11 +35,13 @@ def expand(patterns: Iterable[str], suffixes: tuple[str, ...]) -> list[Path]:
 
 
 def _files_in(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    ours = {marker.parent for name in _OURS for marker in folder.rglob(name)}
     files = sorted(
         path
         for path in folder.rglob("*")
         if suffix(path) in suffixes
         and not path.is_dir()
+        and ours.isdisjoint(path.parents)
         and not path.name.lower().startswith(_NOT_DATA)
         and not any(part.startswith(".") for part in path.relative_to(folder).parts)
     )

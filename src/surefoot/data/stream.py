@@ -9,10 +9,8 @@ from pathlib import Path
 from typing import Any, cast
 
 from surefoot.data import records, text
-from surefoot.data.rows import ID, LINE
 from surefoot.data.sources import suffix
 from surefoot.errors import BadExample
-from surefoot.protocols import Reader
 
 Inputs = list[tuple[int, Any]]
 """Line numbers, each with a string, a record, or the `BadExample` that says why there is none."""
@@ -21,18 +19,11 @@ _READ_BYTES = 1 << 16
 STDIN = Path("<stdin>")
 
 
-def read_inputs(path: Path, reader: Reader) -> Iterator[Inputs]:
-    """A text is an input on each line. JSON Lines, and the task's corpus formats, give records."""
-    ending = suffix(path)
-    if ending in records.SUFFIXES:
-        yield from (list(records.records(chunk)) for chunk in records.split(path))
-    elif ending in reader.suffixes and ending not in (".txt", ".tsv"):
-        for rows, rejected in map(reader.read, reader.split(path)):
-            inputs: Inputs = [(row[LINE], {**row, "id": row[ID]}) for row in rows.to_pylist()]
-            inputs += [(row.line, BadExample(row.code, row.message)) for row in rejected]
-            yield sorted(inputs, key=lambda numbered: numbered[0])
-    else:
-        yield from _text_or_records(path)
+def read_inputs(path: Path) -> Iterator[Inputs]:
+    """JSON Lines and Parquet give records. Any other file is a text on each line."""
+    if suffix(path) in records.SUFFIXES:
+        return (list(records.records(chunk)) for chunk in records.split(path))
+    return _text_or_records(path)
 
 
 def _text_or_records(path: Path) -> Iterator[Inputs]:

@@ -42,21 +42,24 @@ def progress(entry: Event, unit: str) -> str:
 
 def scores(values: dict[str, Any]) -> str:
     """The overall scores on one line. Counts are whole numbers, and are left out."""
-    return "  ".join(
-        f"{name} {float(value):{'.4g' if name == 'loss' else '.2f'}}"
-        for name, value in values.items()
-        if isinstance(value, float | str)
-    )
+    shown = {name: value for name, value in values.items() if isinstance(value, float | str)}
+    return "  ".join(f"{name} {_figure(v, name == 'loss')}" for name, v in shown.items())
 
 
-def table(rows: dict[str, dict[str, Any]]) -> str:
+def _figure(value: object, small: bool = False) -> str:
+    if isinstance(value, float):
+        return f"{value:.4g}" if small else f"{value:.2f}"
+    return f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def table(entries: dict[str, Any]) -> str:
+    rows = {str(k): row if isinstance(row, dict) else {"": row} for k, row in entries.items()}
     columns, width = list(next(iter(rows.values()))), max(map(len, rows))
     lines = [" " * width + "".join(f"{column:>11}" for column in columns)]
     for name, row in rows.items():
-        cells = (
-            f"{row[c]:>11.2f}" if isinstance(row[c], float) else f"{row[c]:>11,}" for c in columns
+        lines.append(
+            name.ljust(width) + "".join(_figure(row.get(c, "")).rjust(11) for c in columns)
         )
-        lines.append(f"{name:<{width}}{''.join(cells)}")
     return "\n".join(lines)
 
 
@@ -90,6 +93,8 @@ def verdict(result: dict[str, Any]) -> str:
         f"{split['excluded']:,} left out"
         for name, split in result["splits"].items()
     ]
+    if labels := list(result["splits"]["train"]["labels"]):
+        lines.append(f"Labels: {', '.join(labels[:50])}{', ...' * (len(labels) > 50)}")
     found = ", ".join(f"{number:,} {code}" for code, number in result["counts"].items())
     lines += [f"Problems: {found or 'none'}.", *result["notes"], *result["obstacles"]]
     return "\n".join([*lines, f"Training {'can' if result['ok'] else 'cannot'} go ahead."])

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import compute
 
-from surefoot.data import records
+from surefoot.data import records, stream
 from surefoot.data.corpus import Corpus
 from surefoot.data.rows import check_all
 from surefoot.errors import InputError
@@ -40,9 +40,11 @@ class Task(ABC):
     """By default only for "loss"."""
     padded = False
     """Whether `collate` pads, so that batches should hold examples of like size."""
+    default_device = "auto"
+    """What `device: auto` means for this task."""
     label_field: str | None = None
     """A field of strings, or of lists of them, to count into `Corpus.labels`."""
-    suffixes: tuple[str, ...] = records.SUFFIXES
+    file_suffixes: tuple[str, ...] = records.SUFFIXES
     """The files to take from a folder."""
 
     @abstractmethod
@@ -73,7 +75,7 @@ class Task(ABC):
         """The least share of a batch that pays for a process. None: use threads, not processes."""
         return None
 
-    def window(self, rows: pa.Table) -> pa.Table:
+    def training_windows(self, rows: pa.Table) -> pa.Table:
         """Cut rows that are too long to train on into several."""
         return rows
 
@@ -102,14 +104,18 @@ class Task(ABC):
         load_model(model, folder / WEIGHTS)
         return model
 
-    def split(self, path: Path) -> Iterator[Chunk]:
-        """Cut a file into chunks, which `read` then takes in parallel."""
+    def split_file(self, path: Path) -> Iterator[Chunk]:
+        """Cut a file into chunks, which `read_chunk` then takes in parallel."""
         return records.split(path)
 
-    def read(self, chunk: Chunk) -> Parsed:
+    def read_chunk(self, chunk: Chunk) -> Parsed:
         return check_all(records.records(chunk), self.check)
 
-    def labels(self, rows: pa.Table) -> pa.Table:
+    def read_inputs(self, path: Path) -> Iterator[stream.Inputs]:
+        """A file's inputs for `predict`."""
+        return stream.read_inputs(path)
+
+    def label_uses(self, rows: pa.Table) -> pa.Table:
         """Each use of a label, as the columns "row" and "label"."""
         if self.label_field is None:
             return pa.table({"row": pa.array([], pa.int64()), "label": pa.array([], pa.string())})
@@ -123,6 +129,10 @@ class Task(ABC):
         classes = [kind for kind in type(self).__mro__ if issubclass(kind, Task)]
         code = [sha256(Path(inspect.getfile(kind))) for kind in classes]
         return repr((type(self).__qualname__, code, vars(self)))
+
+
+def device_for(task: Task, setting: str) -> str:
+    return task.default_device if setting == "auto" else setting
 
 
 def all_scores(task: Task, counts: Mapping[str, float]) -> dict[str, Any]:

@@ -29,6 +29,12 @@ class Recipe:
     def create(self) -> Task:
         return _create(self.name, json.dumps(dict(self.arguments), sort_keys=True))
 
+    def defaults(self) -> dict[str, Any]:
+        """The plain defaults of the factory's arguments, as settings."""
+        parameters = inspect.signature(_factory(self.name)).parameters.values()
+        plain = (p for p in parameters if type(p.default) in (bool, int, float, str))
+        return {_setting(parameter.name): parameter.default for parameter in plain}
+
 
 @cache
 def _create(name: str, encoded: str) -> Task:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError
 
 from surefoot.errors import InputError
-from surefoot.files import publish, read_versioned, write_json
+from surefoot.files import publish, read_versioned, write_json, writing_tensors
 from surefoot.tasks.base import Spec
 from surefoot.tasks.registry import BUILT_IN, Recipe
 
@@ -36,38 +36,51 @@ class SavedModel:
                 f"{path} holds no model. Name a run folder that has been evaluated at least once, "
                 f"or a folder with {ABOUT}."
             )
-        about = read_versioned(folder / ABOUT, FORMAT)
-        if task is None and about["task"] not in BUILT_IN:
-            raise InputError(
-                f"{path} needs the code of its task, and opening a model never runs code unasked. "
-                f"If you trust it, add --task {about['task']}"
-            )
-        return cls(folder, Recipe(task or about["task"], about["arguments"]), about["spec"])
+        match read_versioned(folder / ABOUT, FORMAT):
+            case {"task": str(name), "arguments": dict(arguments), "spec": dict(spec)}:
+                if task or name in BUILT_IN:
+                    return cls(folder, Recipe(task or name, arguments), spec)
+                raise InputError(
+                    f"{path} needs the code of its task, and opening a model never runs code "
+                    f"unasked. If you trust it, add --task {name}"
+                )
+        raise InputError(f"{folder / ABOUT} is damaged. Restore it from a copy.")
 
     def load(self) -> nn.Module:
         try:
             return self.recipe.create().load(self.spec, self.folder)
-        except (OSError, SafetensorError) as error:
+        except (OSError, SafetensorError, KeyError, RuntimeError) as error:
             raise InputError(
-                f"{self.folder} is damaged ({error}). Restore it from a copy."
+                f"{self.folder} is damaged, or does not fit its task ({error!r:.300}). "
+                "Restore it from a copy."
             ) from error
 
-    def write(self, model: nn.Module) -> None:
+    def best(self) -> dict[str, Any] | None:
+        """The step and scores of the weights in the folder, if there are any."""
+        if not (self.folder / ABOUT).exists():
+            return None
+        return read_versioned(self.folder / ABOUT, FORMAT).get("best")
+
+    def write(self, model: nn.Module, best: dict[str, Any]) -> None:
         """Create or update the folder. It holds a whole model at every moment.
 
         Only the weights differ between two models of one run, so it is enough that each file is
-        replaced in one step.
+        replaced in one step. The file that says which step they are from goes last.
         """
         draft = self.folder.with_name(f".{self.folder.name}.tmp")
         if draft.exists():
             shutil.rmtree(draft)
         draft.mkdir()
-        self.recipe.create().save(model, draft)
-        about = {"task": self.recipe.name, "arguments": self.recipe.arguments, "spec": self.spec}
-        write_json(draft / ABOUT, {"format": FORMAT, **about})
+        with writing_tensors(draft):
+            self.recipe.create().save(model, draft)
+        files = sorted(path for path in draft.rglob("*") if path.is_file())
+        about = {"task": self.recipe.name, "arguments": self.recipe.arguments, "best": best}
+        write_json(draft / ABOUT, {"format": FORMAT, **about, "spec": self.spec})
         if not self.folder.exists():
             publish(draft, self.folder)
             return
-        for file in sorted(draft.iterdir()):
-            publish(file, self.folder / file.name)
-        draft.rmdir()
+        for file in [*files, draft / ABOUT]:
+            final = self.folder / file.relative_to(draft)
+            final.parent.mkdir(parents=True, exist_ok=True)
+            publish(file, final)
+        shutil.rmtree(draft)

@@ -23,9 +23,10 @@ _PATHS = ("out", "data.train", "data.dev", "data.cache_dir")
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML 1.1 reads 1e-4 as a string, which nobody means."""
+    """YAML 1.1 reads 1e-4 as a string and 2031-05-04 as a date, which nobody means here."""
 
 
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
 )
@@ -38,9 +39,13 @@ def read_settings(file: Path | None, overrides: Mapping[str, Any], **flags: obje
     for key, value in (_dotted(overrides) | named).items():
         values[key] = _as_text(value)
         places.pop(key, None)
+    if isinstance(name := values.get("model.name"), str) and _is_model_folder(name):
+        values["model.name"] = os.path.abspath(name)  # one spelling, wherever the run is resumed
     known = Settings().flat()
     for key in values:
-        if key not in known and not key.startswith("options."):
+        if key in ("options.model", "options.dropout") or (
+            key not in known and not key.startswith("options.")
+        ):
             hint = did_you_mean(f"data.{key}" if key in ("train", "dev") else key, known)
             raise InputError(f"{places.get(key, '')}There is no setting {key}. {hint}")
     try:

@@ -15,11 +15,12 @@ from surefoot.data.corpus import Problem
 from surefoot.errors import InputError
 from surefoot.files import read_versioned, replacing, to_json, write_json
 from surefoot.training.inputs import Inputs
+from surefoot.training.job import BUDGETS
 from surefoot.training.settings import Settings, nest
 
 FORMAT = 1
 _RECORD = "run.json"
-# In the order that `--fresh` moves them: a kill halfway leaves a run that is still whole.
+# In the order that `--fresh` moves them: what a kill halfway leaves can still be resumed.
 _CONTENTS = (
     "summary.json",
     "model",
@@ -34,9 +35,7 @@ MAY_CHANGE = (
     "out",
     "device",
     "data.",
-    "train.steps",
-    "train.epochs",
-    "train.minutes",
+    *BUDGETS,
     "train.eval_every",
     "train.patience",
     "batch.micro",
@@ -98,7 +97,11 @@ class RunFolder:
         return None
 
     def summary(self) -> dict[str, Any] | None:
-        return read_versioned(self._summary, FORMAT) if self._summary.exists() else None
+        """None if there is none to be read. Running to the end writes it again."""
+        try:
+            return read_versioned(self._summary, FORMAT)
+        except InputError:
+            return None
 
     def begin(self, given: Settings, settings: Settings, inputs: Inputs) -> None:
         """Write down what is about to run. Until it ends there is no summary."""
@@ -139,7 +142,9 @@ def fingerprints(inputs: Inputs) -> dict[str, list[str]]:
 def _portable(settings: Settings, given: Settings) -> dict[str, Any]:
     """The settings as a config that resumes this run from any working folder, on any machine."""
     flat = settings.flat() | {"out": "."}
-    flat |= {key: value for key, value in given.flat().items() if key.startswith("parallel.")}
+    # Chosen afresh each time. A default budget written here would also block a raised one.
+    open_ = ("device", "parallel.", *BUDGETS)
+    flat |= {key: value for key, value in given.flat().items() if key.startswith(open_)}
     for key in ("data.train", "data.dev"):
         flat[key] = [os.path.abspath(os.path.expanduser(path)) for path in flat[key]]
     if settings.data.cache_dir:

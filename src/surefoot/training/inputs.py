@@ -12,7 +12,7 @@ from surefoot.data.ingest import ingest
 from surefoot.data.sources import expand
 from surefoot.data.text import UnreadableFile
 from surefoot.errors import InputError
-from surefoot.events import Listener, describe
+from surefoot.events import Listener, describe, notice
 from surefoot.protocols import Rejected
 from surefoot.tasks.registry import Recipe
 from surefoot.training.settings import Settings, as_bytes
@@ -32,7 +32,18 @@ class Inputs:
     def read(
         cls, recipe: Recipe, patterns: dict[str, list[str]], cache: Cache, workers: int | None
     ) -> "Inputs":
-        files = {split: expand(some, recipe.create().suffixes) for split, some in patterns.items()}
+        files = {
+            split: expand(some, recipe.create().file_suffixes) for split, some in patterns.items()
+        }
+        if shared := {f.resolve() for f in files.get("dev", ())}:
+            apart = [file for file in files["train"] if file.resolve() not in shared]
+            if count := len(files["train"]) - len(apart):
+                what = (
+                    "are not trained on" if apart else "are all of them, which flatters the score"
+                )
+                message = f"Training files that are dev files too: {count:,}. They {what}."
+                cache.listener(notice("dev-among-train", message))
+            files["train"] = apart or files["train"]
         workers = workers or machine.processes()
         corpora, failures = ingest(list(files.values()), recipe.create, cache, workers)
         unreadable = {split: [f for f in failures if f.path in files[split]] for split in files}

@@ -10,7 +10,7 @@ from surefoot.data.corpus import Corpus
 from surefoot.data.holdout import hold_out
 from surefoot.events import Event, notice
 from surefoot.processes import Crew
-from surefoot.tasks.base import Task
+from surefoot.tasks.base import Task, device_for
 from surefoot.training.inputs import Inputs
 from surefoot.training.settings import Settings
 
@@ -50,11 +50,12 @@ def make_job(given: Settings, inputs: Inputs, cache: Cache, kept: dict[str, Any]
     train, dev = inputs.splits["train"], inputs.splits.get("dev")
     if dev is None:
         train, dev = hold_out(train, task, cache)
-    chosen = {key for key, value in given.chosen().items() if value != "auto"}
+    chosen = set(given.chosen())
     if chosen.intersection(BUDGETS):
         chosen.update(BUDGETS)
-    defaults = _FALLBACKS | task.defaults(train) | kept
+    defaults = _FALLBACKS | given.recipe.defaults() | task.defaults(train) | kept
     settings = given.updated({key: value for key, value in defaults.items() if key not in chosen})
+    settings = settings.updated({"device": device_for(task, settings.device)})
     return Job(_share_cores(settings, task), train, dev, run_folder(given))
 
 

@@ -38,7 +38,9 @@ class Loop:
         self.emit, self.stop_requested = emit, stop_requested
         self.settings, self.task, self.group = job.settings, learner.task, learner.group
         size = self.settings.batch.size or 1
-        self.plan = Plan(job.train, self.settings.seed, size, self.task.padded, self.task.window)
+        self.plan = Plan(
+            job.train, self.settings.seed, size, self.task.padded, self.task.training_windows
+        )
         self.store = Store(job.folder / "checkpoints")
         self.stopping = False
         self._saved_step, self._saved_seconds = job.resume_from, state.seconds
@@ -123,7 +125,7 @@ class Loop:
                 f"The dev {metric} is {scores[metric]} at step {self.state.step}. "
                 "Look for a dev row with extreme values, or start over with a lower optim.lr."
             )
-        if self.state.best is None:
+        if self.state.best is None or self.state.best["step"] == self.state.step:
             return math.inf
         change: float = scores[metric] - self.state.best["score"]
         return -change if (metric == "loss" if lower is None else lower) else change
@@ -160,5 +162,5 @@ class Loop:
         self._saved_step, self._saved_seconds = state.step, state.seconds
 
     def export(self) -> None:
-        if self.group.leads:
-            self.best_model.write(self.learner.model)
+        if self.group.leads and self.state.best:
+            self.best_model.write(self.learner.model, self.state.best)

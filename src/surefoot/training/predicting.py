@@ -7,6 +7,7 @@ from typing import Any, overload
 import torch
 
 from surefoot.errors import GaveUp
+from surefoot.tasks.base import device_for
 from surefoot.tasks.saved import SavedModel
 from surefoot.tensors import pick_device
 from surefoot.training.evaluation import precision
@@ -21,7 +22,7 @@ class Model:
 
     def __init__(self, saved: SavedModel, device: str, dtype: str) -> None:
         self._task, self._dtype = saved.recipe.create(), dtype
-        self._device = pick_device(device)
+        self._device = pick_device(device_for(self._task, device))
         self.module = saved.load().to(self._device).eval()
         """The `torch.nn.Module`."""
 

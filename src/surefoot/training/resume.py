@@ -22,18 +22,18 @@ def take_up(
         return make_job(given, inputs, cache, {}), {}
     kept = {key: value for key, value in record["settings"].items() if key not in record["chosen"]}
     job = make_job(given, inputs, cache, kept)
-    _refuse_changes(record, job.settings, inputs, folder.path)
+    _refuse_changes(record, given, job.settings, inputs, folder.path)
     step, damaged = folder.store.newest_whole()
     return replace(job, resume_from=step), damaged
 
 
 def _refuse_changes(
-    record: dict[str, Any], settings: Settings, inputs: Inputs, folder: Path
+    record: dict[str, Any], given: Settings, settings: Settings, inputs: Inputs, folder: Path
 ) -> None:
-    before, now = record["settings"], settings.flat()
+    before, now, chosen = record["settings"], settings.flat(), given.chosen()
     changes = [
         f"{key} was {json.dumps(before.get(key))} and is now {json.dumps(now.get(key))}"
-        for key in sorted(before.keys() | {key for key in now if key.startswith("options.")})
+        for key in sorted(before.keys() | {key for key in chosen if key.startswith("options.")})
         if before.get(key) != now.get(key)
     ]
     for split in ("train", "dev"):

@@ -10,7 +10,7 @@ from surefoot import machine
 from surefoot.errors import InputError
 from surefoot.events import Listener, describe, notice
 from surefoot.processes import Crew, Deferred
-from surefoot.tasks.base import all_scores
+from surefoot.tasks.base import all_scores, device_for
 from surefoot.tasks.registry import Recipe
 from surefoot.tasks.saved import SavedModel
 from surefoot.training.config import read_settings
@@ -31,24 +31,25 @@ def evaluate(
     listener: Listener,
 ) -> dict[str, Any]:
     """`overrides` are the settings that say how to read: the cache's, and the task's options."""
-    settings = read_settings(None, overrides, device=device)
+    settings = read_settings(None, overrides)
     for key in overrides:
         if not key.startswith(("data.cache_", "options.")):
             raise InputError(f"eval has no use for {key}. It takes data.cache_* and options.*.")
     recipe = Recipe(saved.recipe.name, {**saved.recipe.arguments, **settings.options})
     saved = replace(saved, recipe=recipe)
     task = saved.recipe.create()
+    device = device_for(task, device)
     with open_cache(settings, listener) as cache:
         inputs = Inputs.read(saved.recipe, {"eval": patterns}, cache, None)
         inputs.require_usable(max_bad_fraction=1)
         for problem in islice(inputs.problems(), _ROWS_SHOWN):
             listener(notice("bad-rows", f"Left out: {describe(problem)}"))
         corpus, workers = inputs.splits["eval"], 1
-        if task.units_per_worker() and not uses_gpu(settings.device):
+        if task.units_per_worker() and not uses_gpu(device):
             workers = max(1, min(machine.processes(), len(corpus.blocks) // _BLOCKS_PER_WORKER))
         counts: Counter[str] = Counter()
         with Crew(workers, machine.cores() // workers) as crew:
-            count = partial(_COUNT, saved, corpus, workers, settings.device, dtype)
+            count = partial(_COUNT, saved, corpus, workers, device, dtype)
             for share in crew.map(count, range(workers)):
                 counts.update(share)
     return {"excluded": inputs.rejected, **all_scores(task, counts)}

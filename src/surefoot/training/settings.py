@@ -124,7 +124,7 @@ class Guard(Section):
 
 
 class Checkpoints(Section):
-    every: Annotated[int | str, AfterValidator(_interval)] = "5min"
+    every: Annotated[int | str, BeforeValidator(_not_a_flag), AfterValidator(_interval)] = "5min"
     """Steps, or a time. A new best model, a stop and the end also save."""
     keep_last: Count = 2
     """The newest checkpoints to keep."""
@@ -146,7 +146,7 @@ class Settings(Section):
     """`tagging`, or `module:factory` (`--task`)."""
     out: str | None = None
     """The run folder (`--out`). By default `runs/<task>`."""
-    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    seed: Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_not_a_flag)] = 0
     """Fixes the first weights, the order of the data and the dropout."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes a GPU if there is one, unless the model is built for CPUs."""

@@ -14,6 +14,8 @@ class State:
     schedule: Schedule
     step: int = 0
     position: Position = Position()
+    layout: str = ""
+    """Of the plan that `position` points into."""
     examples: int = 0
     units: float = 0
     seconds: float = 0

@@ -66,7 +66,7 @@ class _Supervisor:
             with folder.locked():
                 self._job, damaged = take_up(folder, given, self._inputs, cache, self._fresh)
                 if not damaged and (summary := _already_finished(folder, self._job)):
-                    message = f"{folder.path} is finished. Raise train.steps to train it further."
+                    message = f"{folder.path} is finished. Raise its budget to train further."
                     self._listener(notice("already-finished", message))
                     return summary
                 return self._run(damaged)

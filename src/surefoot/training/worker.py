@@ -11,7 +11,8 @@ from torch import nn
 
 from surefoot.checkpoints.store import Store
 from surefoot.data.corpus import Corpus
-from surefoot.events import event, ignore, notice
+from surefoot.errors import InputError
+from surefoot.events import event, ignore
 from surefoot.parallel.group import Group
 from surefoot.processes import Parent
 from surefoot.tasks.base import Spec
@@ -21,7 +22,8 @@ from surefoot.training import evaluation
 from surefoot.training.job import Job
 from surefoot.training.loop import Loop
 from surefoot.training.optimizer import Optimizer
-from surefoot.training.state import State, budget_of
+from surefoot.training.reconcile import reconcile
+from surefoot.training.state import State
 from surefoot.training.step import Learner, NotFinite
 
 
@@ -36,6 +38,8 @@ def train(job: Job, rank: int, meeting_place: Path) -> dict[str, Any] | None:
         model.load_state_dict(store.load(job.resume_from, "model"))
         optimizer.load_state_dict(store.load(job.resume_from, "optimizer"))
         state = State.from_dict(store.load(job.resume_from, "state"))
+    best_model = SavedModel(job.folder / "model", settings.recipe, spec)
+    exported = None if job.resume_from is None else best_model.best()
     group = Group.join(rank, settings.parallel.workers or 1, device, meeting_place)
     group.follow_leader([*model.parameters(), *model.buffers()])
 
@@ -45,10 +49,9 @@ def train(job: Job, rank: int, meeting_place: Path) -> dict[str, Any] | None:
     Parent.wait()
 
     learner = Learner(settings.recipe.create(), model, optimizer, group, settings)
-    best_model = SavedModel(job.folder / "model", settings.recipe, spec)
     emit = Parent.send if group.leads else ignore
     loop = Loop(job, learner, state, best_model, emit, lambda: bool(Parent.stop_signal))
-    _take_up(loop)
+    reconcile(loop, exported)
     try:
         loop.run()
     except NotFinite:
@@ -87,24 +90,16 @@ def _build(job: Job, store: Store) -> tuple[Spec, nn.Module]:
     task = job.settings.recipe.create()
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(job.settings.seed)
-    resumed = job.resume_from is not None
-    spec = store.load(job.resume_from or 0, "spec") if resumed else task.describe(job.train)
-    return spec, task.build(spec).train()
-
-
-def _take_up(loop: Loop) -> None:
-    """Mend what a kill may have cut short, and fit the schedule to a changed budget."""
-    state, budget = loop.state, budget_of(loop.settings)
-    if state.best and state.best["step"] == state.step:
-        loop.export()
-    if budget != state.schedule.budget:
-        state.schedule = state.schedule.extended(budget, loop.spent(), state.factor)
-        state.without_gain = 0
-        if loop.reason_to_end():
-            state.evaluation_due = not state.best or state.best["step"] != state.step
-        else:
-            message = "The budget has changed. The rate warms up again from where it stands."
-            loop.emit(notice("budget-changed", message, step=state.step))
+    if job.resume_from is None:
+        spec = task.describe(job.train)
+        return spec, task.build(spec).train()
+    spec = store.load(job.resume_from, "spec")
+    try:
+        return spec, task.build(spec).train()
+    except InputError:  # the pretrained model is gone, but the run's own has the same shape
+        if not (job.folder / "model").exists():
+            raise
+        return spec, task.load(spec, job.folder / "model").train()
 
 
 def _final_scores(loop: Loop) -> dict[str, Any] | None:

@@ -1,4 +1,5 @@
 import json
+import shutil
 import string
 
 import pyarrow as pa
@@ -59,16 +60,16 @@ def test_a_long_document_is_windowed_with_context_for_every_word(tagger, length)
 
 def test_an_encoder_trains_resumes_and_opens_in_plain_transformers(tiny_bert, corpus, tmp_path):
     data = ["--train", corpus / "train.jsonl", "--dev", corpus / "dev.jsonl"]
-    command = ["train", *data, "--model", tiny_bert, "--out", tmp_path, "--json"]
+    command = ["train", *data, "--model", tmp_path / "bert", "--out", tmp_path / "run", "--json"]
     settings = {"optim.lr": 0.01, "train.eval_every": 75}
-    first, second = (
-        json.loads(cli(*command, *flags(settings | {"train.steps": steps})).stdout)
-        for steps in (30, 150)
-    )
+    shutil.copytree(tiny_bert, tmp_path / "bert")
+    first = json.loads(cli(*command, *flags(settings | {"train.steps": 30})).stdout)
+    shutil.rmtree(tmp_path / "bert")  # a resume needs only the run
+    second = json.loads(cli(*command, *flags(settings | {"train.steps": 150})).stdout)
     assert second["dev"]["loss"] < first["dev"]["loss"]
     assert second["dev"]["f1"] > 25
-    network = transformers.AutoModelForTokenClassification.from_pretrained(tmp_path / "model")
+    network = transformers.AutoModelForTokenClassification.from_pretrained(tmp_path / "run/model")
     assert "B-CITY" in network.config.label2id
-    model = surefoot.load(tmp_path)
+    model = surefoot.load(tmp_path / "run")
     assert torch.equal(model.module.network.classifier.weight, network.classifier.weight)
     assert model.predict("12 Elm Road, Springfield 90210")["spans"]

@@ -6,7 +6,7 @@ from spacy.vocab import Vocab
 
 from helpers import read, tagged, write_jsonl
 from surefoot.errors import InputError
-from surefoot.tasks.tagging.schemes import to_iob2
+from surefoot.tasks.tagging.schemes import check_labels, to_iob2
 
 TOKENS = ["New", "York", "Boston", "#", "#tag", "Acme"]
 TAGS = ["B-LOC", "I-LOC", "B-LOC", "O", "O", "B-ORG"]
@@ -36,6 +36,9 @@ def test_every_scheme_becomes_iob2(given, expected):
         ("-DOCSTART- -X- O O\n\n", "{w} NNP B-NP {t}\n", "\n"),
         ("# sent_id = 1\n# text = other\n", "{n}\t{w}\t{t}\t-\tsomeone\n", "\n"),
         ("", "{n}\t{w}\t{t}\tO\n", "\n"),
+        ("", "{n}\t{w}\t{t}\tB-INNER\n", "\n"),
+        ("id\ttoken\ttag\n", "s1\t{w}\t{t}\n", "\n"),
+        ("", "{n} {w} B-NP {t}\n", "\n"),
         ("", "{w}|NN|{t} ", "\n"),
         ("", "{w}|{t} ", "\n"),
     ],
@@ -61,6 +64,21 @@ def test_columns_that_cannot_be_told_apart_need_an_option(tmp_path):
     with pytest.raises(InputError, match=r"options\.tag_column"):
         read(tmp_path / "a.tsv")
     assert read(tmp_path / "a.tsv", tag_column=3)[0][0]["tags"] == ["B-Street", "B-Type"]
+
+
+def test_tags_before_tokens_need_both_options(tmp_path):
+    (tmp_path / "a.bio").write_text("O\tshow\nO\tme\nB-GENRE\tfilms\n")
+    with pytest.raises(InputError, match=r"options\.token_column"):
+        read(tmp_path / "a.bio")
+    assert read(tmp_path / "a.bio", token_column=2, tag_column=1)[0][0]["tokens"][0] == "show"
+
+
+@pytest.mark.parametrize(
+    "labels", [["B", "I"], ["B_LOC", "I_LOC"], ["b-x", "i-x"], ["o", "X"], ["0", "1"]]
+)
+def test_another_spelling_of_tags_is_not_taken_for_labels(labels):
+    with pytest.raises(InputError, match="Write tags as"):
+        check_labels(labels)
 
 
 def spans(*triples):

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import groupby, islice
+from itertools import groupby, islice, pairwise
 from pathlib import Path
 
 from surefoot.data import text
@@ -17,7 +17,23 @@ SUFFIXES = (".conll", ".conllu", ".conll03", ".iob", ".iob2", ".bio", ".bilou", 
 _SAMPLE_LINES = 20_000
 _SPACES = re.compile("[ \t]+")
 _TEXT = "# text = "
-_HEADER = re.compile(r"(tokens?|words?|form)\W.*\b(tags?|labels?|ner|ner_tags?)", re.IGNORECASE)
+_HEADER = re.compile(r"(?=.*\b(tokens?|words?|form)\b).*\b(tags?|labels?|ner|ner_tags?)\b.*", re.I)
+_PHRASES = {
+    "NP",
+    "VP",
+    "PP",
+    "ADJP",
+    "ADVP",
+    "SBAR",
+    "PRT",
+    "CONJP",
+    "INTJ",
+    "LST",
+    "UCP",
+    "NC",
+    "VC",
+    "PC",
+}
 
 
 @dataclass(frozen=True)
@@ -35,25 +51,30 @@ class Layout:
             return [cell.strip(" ") for cell in line.rstrip(" \t").split("\t")]
         return _SPACES.split(line.strip(" \t"))
 
+    def is_header(self, line: str) -> bool:
+        tagged = self.separator == "|" or any(map(_is_tag, self.cells(line)))
+        return not tagged and bool(_HEADER.fullmatch(line.strip()))
+
     def is_note(self, line: str) -> bool:
         """A comment or a document mark. A line that starts with # may instead be a hashtag."""
         if not line.startswith("#"):
             return line.startswith("-DOCSTART-")
         if self.separator == "|":
             return "|" not in line
-        if self.token or (self.separator == "\t" and line.startswith("# ") and "\t" not in line):
+        if self.separator == "\t" and line.startswith("# ") and "\t" not in line:
             return True
         cells = self.cells(line)
+        if self.token:
+            return len(cells) != self.columns or not _is_tag(cells[self.tag])
         return cells[0] == "#" and (len(cells) != self.columns or "=" in cells[1:])
 
 
-def split(path: Path, token_column: int | None, tag_column: int | None) -> Iterator[Chunk]:
-    layout = sniff(path, token_column, tag_column)
+def split(path: Path, layout: Layout) -> Iterator[Chunk]:
     for chunk in text.chunks(path, paragraphs=layout.separator != "|"):
         yield chunk._replace(content=(layout, chunk.content))
 
 
-def sniff(path: Path, token_column: int | None, tag_column: int | None) -> Layout:
+def sniff(path: Path, token_column: int | None, tag_column: int | None, tagged: bool) -> Layout:
     """Work out the layout from the start of the file. The given columns count from 1."""
     with text.open_text(path) as file:
         head = islice(iter(lambda: file.readline(1 << 20), ""), _SAMPLE_LINES)
@@ -66,7 +87,7 @@ def sniff(path: Path, token_column: int | None, tag_column: int | None) -> Layou
     layout = Layout("\t" if 2 * sum("\t" in line.strip() for line in lines) > len(lines) else " ")
     table = [layout.cells(line) for line in lines]
     width, fitting = Counter(map(len, table)).most_common(1)[0]
-    if width < 2 or 2 * fitting < len(table):
+    if (tagged and width < 2) or 2 * fitting < len(table):
         raise text.UnreadableFile(
             path,
             1,
@@ -77,31 +98,44 @@ def sniff(path: Path, token_column: int | None, tag_column: int | None) -> Layou
         reason = f"It has {width} columns. Lower options.token_column or options.tag_column."
         raise text.UnreadableFile(path, 1, reason)
     columns = list(zip(*(cells for cells in table if len(cells) == width), strict=True))
-    numbered = width > 2 and sum(cell[:1].isdigit() for cell in columns[0]) > 0.9 * fitting
-    token = token_column - 1 if token_column else int(numbered)
-    tag = tag_column - 1 if tag_column else _tag_column(path, columns, token)
+    token = token_column - 1 if token_column else _token_column(path, columns)
+    tag = tag_column - 1 if tag_column else _tag_column(path, columns, token) if tagged else token
     return replace(layout, columns=width, token=token, tag=tag)
 
 
+def _token_column(path: Path, columns: list[tuple[str, ...]]) -> int:
+    """The first column that is not a number for the token or a name for its sentence."""
+    for number, column in enumerate(columns):
+        if _holds_tags(column) and len(column) > 2:
+            break
+        numbers = sum(cell[:1].isdigit() for cell in column) > 0.9 * len(column)
+        repeats = sum(a == b for a, b in pairwise(column)) > 0.4 * len(column)
+        if number >= len(columns) - 2 or not (numbers or repeats):
+            return number
+    reason = "Tags stand where tokens were expected. Set options.token_column and .tag_column."
+    raise text.UnreadableFile(path, 1, reason)
+
+
 def _tag_column(path: Path, columns: list[tuple[str, ...]], token: int) -> int:
-    """The last column of prefixed tags (CoNLL-2003 has chunks before entities), or the only one."""
-    others = range(token + 1, len(columns))
-    tagged = [
-        number
-        for number in others
-        if sum(cell == OUTSIDE or has_prefix(cell) for cell in columns[number])
-        > len(columns[number]) / 2
-    ]
-    if len(tagged) > 1 and token:
-        names = [{cell[2:] for cell in columns[number] if has_prefix(cell)} for number in tagged]
-        if names[-1] <= names[-2]:  # nested entities, as in GermEval: the outer level is first
-            return tagged[-2]
-    if tagged or len(others) == 1:
-        return (tagged or others)[-1]
+    others = list(range(token + 1, len(columns)))
+    found = [number for number in others if _holds_tags(columns[number])]
+    names = {n: {cell[2:] for cell in columns[n] if has_prefix(cell)} for n in found}
+    found = [n for n in found if not names[n] & _PHRASES] or found  # CoNLL-2003 has chunks too
+    found = [n for n in found if names[n]] or found[-1:] or others
+    if len(found) == 1 or (names and token):  # numbered and nested: the outer level is first
+        return found[0]
     reason = (
         f"Cannot tell which of its {len(columns)} columns has the tags. Set options.tag_column."
     )
     raise text.UnreadableFile(path, 1, reason)
+
+
+def _holds_tags(column: tuple[str, ...]) -> bool:
+    return 2 * sum(map(_is_tag, column)) > len(column)
+
+
+def _is_tag(cell: str) -> bool:
+    return cell == OUTSIDE or has_prefix(cell)
 
 
 def records(chunk: Chunk) -> Iterator[tuple[int, Record | BadExample]]:
@@ -126,7 +160,7 @@ def _sentence(
         if layout.is_note(line):
             if line.startswith(_TEXT):
                 raw = line.removeprefix(_TEXT)
-        elif number > 1 or not _HEADER.fullmatch(line.strip()):
+        elif number > 1 or not layout.is_header(line):
             first = first or number
             try:
                 text.check_decoded(line)

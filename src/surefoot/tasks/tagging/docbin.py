@@ -1,5 +1,6 @@
 """spaCy's `.spacy` files, read as whole columns. Making a `Doc` of each row is far slower."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,29 +11,42 @@ from pyarrow import compute
 from surefoot.data.rows import make_rows
 from surefoot.data.text import UnreadableFile, open_bytes
 from surefoot.errors import require
-from surefoot.protocols import Chunk, Parsed, Rejected
+from surefoot.protocols import Parsed, Rejected
 from surefoot.tasks.tagging.native import EMPTY, UNLABELLED
 from surefoot.tasks.tagging.schemes import UNKNOWN, tag_names
 
 _MISSING, _INSIDE, _BEGIN = 0, 1, 3  # values of spaCy's ENT_IOB
 
 
-def read(chunk: Chunk) -> Parsed:
-    """A row's line is its document's number in the file, from 1."""
+def inputs(path: Path) -> list[tuple[int, Any]]:
+    """Each document's text and tokens, to predict on. It needs no annotation."""
+    spacy, docs = _open(path)
+    return [
+        (number, {"text": doc.text, "tokens": [token.text for token in doc if token.text.strip()]})
+        for number, doc in enumerate(docs.get_docs(spacy.vocab.Vocab()), 1)
+    ]
+
+
+def _open(path: Path) -> tuple[Any, Any]:
     spacy = require("spacy", "spacy", "Reading .spacy files")
-    with open_bytes(chunk.path) as file:
+    with open_bytes(path) as file:
         content = file.read()
     try:
-        docs = spacy.tokens.DocBin().from_bytes(content)
+        return spacy, spacy.tokens.DocBin().from_bytes(content)
     except (ValueError, KeyError, TypeError, AssertionError) as error:
         reason = "Not a spaCy DocBin, or one that was cut short. Write the file again."
-        raise UnreadableFile(chunk.path, 1, reason) from error
+        raise UnreadableFile(path, 1, reason) from error
+
+
+def read(path: Path) -> Parsed:
+    """A row's line is its document's number in the file, from 1."""
+    spacy, docs = _open(path)
     if not len(docs):
         return Parsed(make_rows({}, [], [], []), [])
     wanted = spacy.attrs.ORTH, spacy.attrs.ENT_IOB, spacy.attrs.ENT_TYPE
     if not set(wanted) <= set(docs.attrs):
         reason = "It was saved without entities. Add ENT_IOB and ENT_TYPE to the DocBin's attrs."
-        raise UnreadableFile(chunk.path, 1, reason)
+        raise UnreadableFile(path, 1, reason)
     table = np.concatenate(docs.tokens)
     orth, iob, kind = (table[:, docs.attrs.index(attribute)] for attribute in wanted)
     strings = {spacy.strings.get_string_id(string): string for string in docs.strings}
@@ -40,7 +54,7 @@ def read(chunk: Chunk) -> Parsed:
         (words, word), (labels, label) = _look_up(orth, strings), _look_up(kind, strings)
     except KeyError as error:
         reason = "It refers to a string that it does not hold. Write the file again."
-        raise UnreadableFile(chunk.path, 1, reason) from error
+        raise UnreadableFile(path, 1, reason) from error
 
     # spaCy makes tokens of line breaks and extra spaces. `predict` never does, so they go.
     blank = np.array([not text.strip() for text in words], bool)[word]

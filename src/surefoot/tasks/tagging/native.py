@@ -4,19 +4,19 @@ Both become the columns `tokens`, `tags` (IOB2) and `spaces` (whether whitespace
 token; null when the file does not say).
 """
 
-import re
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 
 from surefoot.errors import BadExample
 from surefoot.protocols import Example
 from surefoot.tasks.tagging.schemes import OUTSIDE, UNKNOWN, to_iob2
+from surefoot.tasks.tagging.words import places_in
 
 _TAG_FIELDS = ("tags", "labels", "ner_tags")
 _BAD_TYPE = "wrong-type"
 UNLABELLED = "No token has an annotation. Label the row, with O outside entities, or remove it."
 EMPTY = "It has no tokens. Remove the row."
-_WHITESPACE = re.compile(r"\s*")
 
 
 def check(record: Mapping[str, Any]) -> Example:
@@ -48,21 +48,9 @@ def _from_tags(tokens: list[str], tags: object, text: object) -> Example:
         )
     if not all(tokens):
         raise BadExample("empty", f"Token {tokens.index('') + 1} is empty. Remove it and its tag.")
-    spaces = _spaces_in(text, tokens) if isinstance(text, str) else None
+    places = places_in(text, tokens)
+    spaces = [*(a[1] < b[0] for a, b in pairwise(places)), False] if places else None
     return _example(tokens, to_iob2(names), spaces)
-
-
-def _spaces_in(text: str, tokens: list[str]) -> list[bool] | None:
-    """Read the spacing off the row's text, if the tokens spell that text."""
-    spaces, place, text = [], 0, text.lstrip()
-    for token in tokens:
-        if not text.startswith(token, place):
-            return None
-        gap = _WHITESPACE.match(text, place + len(token))
-        assert gap
-        spaces.append(bool(gap[0]))
-        place = gap.end()
-    return spaces
 
 
 def _from_spans(text: object, spans: object) -> Example:

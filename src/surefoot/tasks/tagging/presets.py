@@ -32,7 +32,6 @@ def hashed_defaults(tokens: float) -> dict[str, Any]:
     """Larger corpora get larger batches and fewer epochs."""
     batch = _power_of_two(tokens / 128, 256, 8192)
     return {
-        "device": "cpu",
         "batch.size": batch,
         "train.epochs": min(30, max(1, round(2200 / math.sqrt(tokens)))),
         "optim.lr": 0.004,

@@ -1,12 +1,13 @@
 """Tag schemes. Whatever a file uses becomes IOB2, with "-" for a token that has no annotation."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import lru_cache
 
-from surefoot.errors import BadExample
+from surefoot.errors import BadExample, InputError
 
 OUTSIDE, UNKNOWN = "O", "-"
+_MOST_LABELS = 1000
 _PREFIXED = re.compile(r"([BILUES])-(.*)", re.DOTALL)
 
 
@@ -33,6 +34,27 @@ def to_iob2(tags: Sequence[str]) -> list[str]:
             "bad-tag", f"{prefixed!r} has a prefix and {bare!r} has none. Use one scheme in a row."
         )
     return out
+
+
+def check_labels(labels: Collection[str]) -> None:
+    """Refuse a corpus whose labels show that its tags are in a scheme that was not understood."""
+    spelled = {label.upper() for label in labels}
+    odd = [
+        label
+        for label in sorted(labels)
+        if label in ("o", "0")
+        or (re.fullmatch(r"[Bb]([\W_].+)?", label) and f"I{label[1:]}".upper() in spelled)
+    ]
+    if odd:
+        raise InputError(
+            f"The tag {odd[0]!r} reads as a label of its own, which cannot be meant. "
+            "Write tags as O, B-LABEL and I-LABEL."
+        )
+    if not 0 < len(labels) <= _MOST_LABELS:
+        raise InputError(
+            f"The training data has {len(labels):,} labels, and a tagger takes 1 to "
+            f"{_MOST_LABELS:,}. Check its tags, and options.tag_column for a file in columns."
+        )
 
 
 def has_prefix(tag: str) -> bool:

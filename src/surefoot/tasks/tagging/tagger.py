@@ -18,7 +18,7 @@ from surefoot.tasks.tagging.crf import viterbi
 from surefoot.tasks.tagging.native import strings
 from surefoot.tasks.tagging.schemes import UNKNOWN, tag_names
 from surefoot.tasks.tagging.tokenizer import Tokenizer
-from surefoot.tasks.tagging.words import Words
+from surefoot.tasks.tagging.words import Tokenized, Words
 from surefoot.tensors import to_device
 
 
@@ -81,7 +81,7 @@ class Tagger(nn.Module, ABC):
         return totals | entities.count(batch.gold, predicted, batch.labels)
 
     def predict(self, inputs: list[Any]) -> list[dict[str, Any]]:
-        """Text gives character spans. Tokens give tags too, and are joined by spaces as text."""
+        """Text gives character spans. Tokens give tags too."""
         given = [_text_or_tokens(one) for one in inputs]
         texts = iter(self._tag_texts([one for one in given if isinstance(one, str)]))
         tokens = iter(self._tag_tokens([one for one in given if not isinstance(one, str)]))
@@ -91,20 +91,18 @@ class Tagger(nn.Module, ABC):
         if not texts:
             return []
         words = self.tokenize(texts)
-        origins = np.cumsum([0, *(len(text) + 1 for text in texts[:-1])])
-        return self._spans(texts, origins, words, self._decode(words))
+        return self._spans(texts, words, self._decode(words))
 
-    def _tag_tokens(self, sentences: list[list[str]]) -> list[dict[str, Any]]:
+    def _tag_tokens(self, sentences: list[Tokenized]) -> list[dict[str, Any]]:
         if not sentences:
             return []
-        words = Words.of(pa.array(sentences, pa.list_(pa.string())))
+        words = Words.placed(sentences)
         path = self._decode(words)
-        origins = np.append(words.starts, 0)[words.offsets[:-1]]
-        found = self._spans([" ".join(tokens) for tokens in sentences], origins, words, path)
+        found = self._spans([sentence.text for sentence in sentences], words, path)
         tags, edges = [self.tags[tag] for tag in path.tolist()], pairwise(words.offsets.tolist())
         return [
-            {"tokens": tokens, "tags": tags[start:end], **result}
-            for tokens, (start, end), result in zip(sentences, edges, found, strict=True)
+            {"tokens": sentence.tokens, "tags": tags[start:end], **result}
+            for sentence, (start, end), result in zip(sentences, edges, found, strict=True)
         ]
 
     def _decode(self, words: Words) -> NDArray[np.int64]:
@@ -116,9 +114,10 @@ class Tagger(nn.Module, ABC):
         return viterbi(scores, self.transitions(), torch.from_numpy(words.offsets))
 
     def _spans(
-        self, texts: list[str], origins: NDArray[np.int64], words: Words, path: NDArray[np.int64]
+        self, texts: list[str], words: Words, path: NDArray[np.int64]
     ) -> list[dict[str, Any]]:
-        """`origins` is where each text begins in `words.text`."""
+        """The texts lie one space apart in `words.text`."""
+        origins = np.cumsum([0, *(len(text) + 1 for text in texts[:-1])])
         first, last, label = entities.find(path)
         bounds = first.searchsorted(words.offsets)
         origin = np.repeat(origins, np.diff(bounds))
@@ -132,14 +131,14 @@ class Tagger(nn.Module, ABC):
         return [{"text": t, "spans": spans[a:b]} for t, (a, b) in zip(texts, edges, strict=True)]
 
 
-def _text_or_tokens(given: object) -> str | list[str]:
+def _text_or_tokens(given: object) -> str | Tokenized:
     match given:
         case str():
             return given
-        case {"tokens": list(tokens), **rest} if "spans" not in rest:
-            return strings(tokens, "tokens")
+        case {"tokens": [str(), *_] as tokens, **rest}:
+            return Tokenized.of(strings(tokens, "tokens"), rest.get("text"))
         case {"text": str(text)}:
             return text
         case {"tokens": tokens}:
-            return strings(tokens, "tokens")
+            return Tokenized.of(strings(tokens, "tokens"), None)
     raise BadExample("missing-field", 'An input is a string, or a record with "text" or "tokens".')

@@ -14,11 +14,11 @@ from surefoot.data import records
 from surefoot.data.corpus import Corpus
 from surefoot.data.rows import check_all
 from surefoot.data.sources import suffix
+from surefoot.data.stream import Inputs
 from surefoot.data.text import open_text
-from surefoot.errors import InputError
 from surefoot.protocols import Chunk, Example, Parsed
 from surefoot.tasks.base import Spec, Task
-from surefoot.tasks.tagging import conll, docbin, entities, native, presets, windows
+from surefoot.tasks.tagging import conll, docbin, entities, native, presets, schemes, windows
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,13 +27,12 @@ if TYPE_CHECKING:
 
 _READER_VERSION = 1  # raise it when any file would be read differently, to retire cached rows
 _TOKENS_FOR_TOKENIZER = 200_000
-_MOST_LABELS = 1000
 
 
 class Tagging(Task):
     unit = "tokens"
     metric = "f1"
-    suffixes = (".spacy", *records.SUFFIXES, *conll.SUFFIXES)
+    file_suffixes = (".spacy", *records.SUFFIXES, *conll.SUFFIXES)
 
     def __init__(
         self,
@@ -46,41 +45,46 @@ class Tagging(Task):
         self._model, self._dropout, self._window = model, dropout, window
         self._columns = token_column, tag_column
         self.padded = model not in presets.PRESETS
+        self.default_device = "auto" if self.padded else "cpu"
 
     def cache_key(self) -> str:
         return f"tagging {_READER_VERSION} {self._columns}"
 
-    def split(self, path: Path) -> Iterator[Chunk]:
+    def split_file(self, path: Path) -> Iterator[Chunk]:
         if suffix(path) == ".spacy":
             return iter([Chunk(path, 1, None)])
         if suffix(path) in records.SUFFIXES or _starts_like_json(path):
             return records.split(path)
-        return conll.split(path, *self._columns)
+        return conll.split(path, conll.sniff(path, *self._columns, tagged=True))
 
-    def read(self, chunk: Chunk) -> Parsed:
+    def read_chunk(self, chunk: Chunk) -> Parsed:
         if chunk.content is None:
-            return docbin.read(chunk)
+            return docbin.read(chunk.path)
         reader = conll if isinstance(chunk.content, tuple) else records
         return check_all(reader.records(chunk), self.check)
+
+    def read_inputs(self, path: Path) -> Iterator[Inputs]:
+        if suffix(path) == ".spacy":
+            return iter([docbin.inputs(path)])
+        if suffix(path) in conll.SUFFIXES and suffix(path) not in (".txt", ".tsv"):
+            chunks = conll.split(path, conll.sniff(path, *self._columns, tagged=False))
+            return (list(conll.records(chunk)) for chunk in chunks)
+        return super().read_inputs(path)
 
     def check(self, record: dict[str, Any]) -> Example:
         return native.check(record)
 
-    def labels(self, rows: pa.Table) -> pa.Table:
+    def label_uses(self, rows: pa.Table) -> pa.Table:
         tags = rows["tags"].combine_chunks()
         uses = pa.table({"row": compute.list_parent_indices(tags), "label": tags.flatten()})
         uses = uses.filter(compute.starts_with(uses["label"], "B-"))
         return uses.set_column(1, "label", compute.utf8_replace_slice(uses["label"], 0, 2, ""))
 
-    def window(self, rows: pa.Table) -> pa.Table:
+    def training_windows(self, rows: pa.Table) -> pa.Table:
         return windows.window(rows, self._window)
 
     def defaults(self, train: Corpus) -> dict[str, Any]:
-        if not 0 < len(train.labels) <= _MOST_LABELS:
-            raise InputError(
-                f"The training data has {len(train.labels):,} labels, and a tagger takes 1 to "
-                f"{_MOST_LABELS:,}. Check its tags, and options.tag_column for a file in columns."
-            )
+        schemes.check_labels(train.labels)
         return (presets.encoder_defaults if self.padded else presets.hashed_defaults)(train.units)
 
     def units_per_worker(self) -> float | None:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +12,37 @@ from pyarrow import compute
 
 from surefoot.data.rows import flatten
 from surefoot.tasks.tagging.characters import Characters
+
+
+def places_in(text: object, tokens: list[str]) -> list[tuple[int, int]] | None:
+    """Where each token starts and ends in a row's text, if the tokens spell that text."""
+    if not isinstance(text, str):
+        return None
+    places, end = [], 0
+    for token in tokens:
+        start = text.find(token, end)
+        if start < 0 or text[end:start].strip():
+            return None
+        end = start + len(token)
+        places.append((start, end))
+    return places
+
+
+class Tokenized(NamedTuple):
+    """One sentence whose tokens were given."""
+
+    text: str
+    tokens: list[str]
+    places: list[tuple[int, int]]
+
+    @classmethod
+    def of(cls, tokens: list[str], text: object) -> "Tokenized":
+        """Its text is the one given if the tokens spell it, or else the tokens joined by spaces."""
+        if isinstance(text, str) and (places := places_in(text, tokens)):
+            return cls(text, tokens, places)
+        ends = accumulate(len(token) + 1 for token in tokens)
+        places = [(end - 1 - len(t), end - 1) for t, end in zip(tokens, ends, strict=True)]
+        return cls(" ".join(tokens), tokens, places)
 
 
 @dataclass(frozen=True)
@@ -29,6 +62,16 @@ class Words:
         lengths = compute.utf8_length(tokens).to_numpy()
         ends = (lengths + 1).cumsum(dtype=np.int64) - 1
         return cls(compute.binary_join(whole, " ")[0].as_py(), ends - lengths, ends, offsets)
+
+    @classmethod
+    def placed(cls, sentences: list[Tokenized]) -> "Words":
+        """The texts lie one space apart in the result's `text`."""
+        counts = [len(sentence.tokens) for sentence in sentences]
+        origins = np.cumsum([0, *(len(sentence.text) + 1 for sentence in sentences[:-1])])
+        places = np.array([place for one in sentences for place in one.places], np.int64)
+        starts, ends = places.reshape(-1, 2).T + np.repeat(origins, counts)
+        text = " ".join(sentence.text for sentence in sentences)
+        return cls(text, starts.copy(), ends.copy(), np.cumsum([0, *counts]))
 
     @cached_property
     def characters(self) -> Characters:

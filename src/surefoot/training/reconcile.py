@@ -1,0 +1,56 @@
+"""Fitting a loaded checkpoint to what has changed since: the budget, the data and `model/`."""
+
+from typing import Any
+
+from surefoot.events import incident, notice
+from surefoot.training.job import BUDGETS
+from surefoot.training.loop import Loop
+from surefoot.training.state import budget_of
+
+
+def reconcile(loop: Loop, exported: dict[str, Any] | None) -> None:
+    """`exported` is what `model/` held before any rank wrote to it, so all ranks decide alike."""
+    _best_model(loop, exported)
+    _position(loop)
+    _budget(loop)
+
+
+def _best_model(loop: Loop, exported: dict[str, Any] | None) -> None:
+    """Make `state.best` describe the weights in `model/`."""
+    state, model = loop.state, loop.learner.model
+    known, found = (best["step"] if best else -1 for best in (state.best, exported))
+    if found > known:  # written after this checkpoint, and only a better model may replace it
+        state.best = exported
+    elif found < known and loop.store.damage(known) is None:  # a kill came before the write
+        model.load_state_dict(loop.store.load(known, "model"))
+        loop.export()
+        model.load_state_dict(loop.store.load(state.step, "model"))
+    elif found < known:
+        state.best, state.evaluation_due = exported, True
+        message = f"The best model, from step {known}, is gone. The next best takes its place."
+        loop.emit(incident("best-model-lost", message, step=state.step))
+
+
+def _position(loop: Loop) -> None:
+    state, plan = loop.state, loop.plan
+    if state.layout not in ("", plan.layout):
+        state.position = plan.nearest(state.position)
+        message = (
+            "New code reads the same files into other batches. The rest of this epoch may repeat "
+            "some examples and skip others."
+        )
+        loop.emit(incident("batches-changed", message, step=state.step))
+    state.layout = plan.layout
+
+
+def _budget(loop: Loop) -> None:
+    state, budget, spent = loop.state, budget_of(loop.settings), loop.spent()
+    if budget == state.schedule.budget:
+        return
+    state.schedule = state.schedule.extended(budget, spent, state.factor)
+    state.without_gain = 0
+    message = "The budget has changed. The rate warms up again from where it stands."
+    if used_up := [key for key, a, b in zip(BUDGETS, spent, budget, strict=True) if a >= b]:
+        state.evaluation_due = not state.best or state.best["step"] != state.step
+        message = f"{used_up[0]} is already spent. To train further, raise it or set it to null."
+    loop.emit(notice("budget-changed", message, step=state.step))
