@@ -29,6 +29,8 @@ _TUNING = {
     # By default glibc returns a step's tensors to the system and faults them in again on the next.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
+    # Data is read in bursts, and Arrow's allocator would keep what each burst needed.
+    "MIMALLOC_PURGE_DELAY": "0",
     # OpenMP threads that spin for long while they wait are ruinous on a machine with other work.
     "GOMP_SPINCOUNT": "3000",
 }

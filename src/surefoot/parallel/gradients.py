@@ -66,6 +66,5 @@ def _sum_sparse(group: Group, table: Tensor, counts: list[int]) -> None:
     if table.grad is not None:
         rows.split(counts)[group.rank].copy_(table.grad.indices()[0])
         values.split(counts)[group.rank].copy_(table.grad.values())
-    group.share(rows.split(counts))
-    group.share(values.split(counts))
+    group.share(rows.split(counts), values.split(counts))
     table.grad = sum_rows(rows[:, None], values, table.shape)

@@ -2,8 +2,10 @@
 
 import json
 import os
+import sys
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,7 +28,8 @@ class Group:
             os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = _loopback()
             backend = "nccl" if device.type == "cuda" else "gloo"
             store = FileStore(str(meeting_place), size)
-            distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
+            with _new_threads_wait_their_turn():
+                distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
         return cls(rank, size, device)
 
     @property
@@ -43,10 +46,11 @@ class Group:
         if self.size > 1:
             distributed.all_reduce(tensor)
 
-    def share(self, parts: Sequence[Tensor]) -> None:
-        """Send `parts[rank]` to every other rank, and receive theirs in place. Sizes may differ."""
+    def share(self, *splits: Sequence[Tensor]) -> None:
+        """Of each split, send this rank's part to all others and receive theirs, of any size."""
         transfers = [
             distributed.P2POp(operation, parts[owner], peer)
+            for parts in splits
             for peer in range(self.size)
             for operation, owner in ((distributed.irecv, peer), (distributed.isend, self.rank))
             if peer != self.rank and parts[owner].numel()
@@ -67,6 +71,25 @@ class Group:
         for part in parts:
             total.update(json.loads(part.cpu().numpy().tobytes()))
         return dict(total)
+
+
+@contextmanager
+def _new_threads_wait_their_turn() -> Iterator[None]:
+    """Threads started here never take a core from a running one just because they woke up.
+
+    Gloo's socket thread would otherwise displace the thread that holds the socket's lock, and then
+    spin for the rest of its time slice: 4 ms for each exchange, when all cores are busy.
+    """
+    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        yield
+        return
+    with suppress(PermissionError):  # a sandbox may forbid it, which only costs time
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    try:
+        yield
+    finally:
+        if os.sched_getscheduler(0) != os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def _loopback() -> str:

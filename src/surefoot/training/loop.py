@@ -6,6 +6,9 @@ from collections.abc import Callable
 from itertools import takewhile
 from typing import Any
 
+from torch import nn
+
+from surefoot import machine
 from surefoot.checkpoints.store import Store
 from surefoot.data.corpus import Corpus
 from surefoot.data.plan import Batch, Plan, Position
@@ -79,6 +82,8 @@ class Loop:
         factor = state.schedule.factor(self.spent(), self._spent(state.step + 1, batch.after))
         elapsed = time.perf_counter() - self._clock - state.seconds if self.group.leads else 0
         outcome = self.learner.step(state.step + 1, batch, factor, [self.stop_requested(), elapsed])
+        if state.step == (self.job.resume_from or 0):
+            machine.release_memory()  # of building the model and compiling its kernels
         stops, elapsed = outcome.agreed
         self.stopping = stops > 0
 
@@ -99,7 +104,7 @@ class Loop:
     def _evaluate(self) -> None:
         state, started = self.state, time.perf_counter()
         self.group.follow_leader(self.learner.model.buffers())
-        scores = self.score(self.job.dev_sample)
+        scores = self.score(self.learner.model, self.job.dev_sample)
         self._clock += time.perf_counter() - started
         if scores is None:
             return
@@ -130,13 +135,13 @@ class Loop:
         change: float = scores[metric] - self.state.best["score"]
         return -change if (metric == "loss" if lower is None else lower) else change
 
-    def score(self, corpus: Corpus) -> dict[str, Any] | None:
+    def score(self, model: nn.Module, corpus: Corpus) -> dict[str, Any] | None:
         """Evaluate on all ranks, each example once. None if a stop was requested meanwhile."""
         group, batch = self.group, self.settings.batch
         limit = batch.micro or (batch.size if self.task.units_per_worker() is None else None)
         batches = evaluation.batches_of(corpus, group.rank, group.size, self.task.padded, limit)
         batches = takewhile(lambda _: not self.stop_requested(), batches)
-        counts = evaluation.count(self.task, self.learner.model, batches, group.device)
+        counts = evaluation.count(self.task, model, batches, group.device)
         total = group.add_counts({**counts, "stops": self.stop_requested()})
         self.stopping = total.pop("stops") > 0
         return None if self.stopping else all_scores(self.task, total)

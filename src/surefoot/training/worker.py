@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from surefoot import machine
 from surefoot.checkpoints.store import Store
 from surefoot.data.corpus import Corpus
 from surefoot.errors import InputError
@@ -110,6 +111,10 @@ def _final_scores(loop: Loop) -> dict[str, Any] | None:
     if best["examples"] == job.dev.examples:
         return {key: value for key, value in best.items() if key not in ("step", "metric", "score")}
     loop.emit(event("final-evaluation", examples=job.dev.examples))
+    model = loop.learner.model
     if best["step"] != loop.state.step:
-        loop.learner.model.load_state_dict(loop.best_model.load().state_dict())
-    return loop.score(job.dev)
+        for parameter in model.parameters():  # so that two models are never held at once
+            parameter.data = parameter.new_empty(0)
+        machine.release_memory()
+        model = loop.best_model.load().to(loop.group.device)
+    return loop.score(model, job.dev)

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+_FEWEST_STEPS = 800
 PRESETS: dict[str, dict[str, Any]] = {
     "fast": {
         "width": 64,
@@ -30,10 +31,12 @@ def table_rows(preset: str, tokens: float) -> int:
 
 def hashed_defaults(tokens: float) -> dict[str, Any]:
     """Larger corpora get larger batches and fewer epochs."""
-    batch = _power_of_two(tokens / 128, 256, 8192)
+    batch = _power_of_two(min(tokens / 128, max(8192, tokens / _FEWEST_STEPS)), 256, 16384)
+    epochs = max(2200 / math.sqrt(tokens), _FEWEST_STEPS * batch / tokens)
     return {
         "batch.size": batch,
-        "train.epochs": min(30, max(1, round(2200 / math.sqrt(tokens)))),
+        "batch.micro": 4400,  # its activations stay in cache, and half of 8,192 is one piece
+        "train.epochs": min(30, max(1, round(epochs))),
         "optim.lr": 0.004,
         "optim.sparse_lr": 0.3,
         # A rare feature's gradient shrinks with the batch, and so must the floor that damps it.
