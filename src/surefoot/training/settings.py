@@ -182,7 +182,7 @@ def flatten(values: dict[Any, Any]) -> dict[str, Any]:
     """{"optim": {"lr": 1}} as {"optim.lr": 1}."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and "." not in str(key):  # an option may be a mapping itself
             flat |= {f"{key}.{inner}": item for inner, item in value.items()}
         else:
             flat[str(key)] = value
