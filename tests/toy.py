@@ -1,7 +1,5 @@
 """A regression task with faults to order, for testing the engine without a real model."""
 
-import os
-import signal
 import time
 
 import torch
@@ -43,10 +41,6 @@ class Line(surefoot.Task):
                 raise KeyError("a mistake in the task")
             if self.fault == "own":
                 raise Missing("a", "b")
-            if self.fault == "killed":
-                os.kill(os.getpid(), signal.SIGKILL)
-            if self.fault == "nan":
-                y = y * torch.nan
         return (model(x) - y).square().sum(), len(x)
 
 

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from surefoot.api import load, train
     from surefoot.errors import BadExample, GaveUp, InputError, Stopped, SurefootError
-    from surefoot.protocols import Example
+    from surefoot.guard.guard import Guard
+    from surefoot.guard.scaling import LossScale
+    from surefoot.protocols import Example, Loss
     from surefoot.tasks.base import Task
 
 __version__ = "0.1.0"
@@ -17,14 +19,25 @@ __all__ = [
     "BadExample",
     "Example",
     "GaveUp",
+    "Guard",
     "InputError",
+    "Loss",
+    "LossScale",
     "Stopped",
     "SurefootError",
     "Task",
     "load",
     "train",
 ]
-_HOMES = {"load": "api", "train": "api", "Example": "protocols", "Task": "tasks.base"}
+_HOMES = {
+    "Example": "protocols",
+    "Guard": "guard.guard",
+    "Loss": "protocols",
+    "LossScale": "guard.scaling",
+    "Task": "tasks.base",
+    "load": "api",
+    "train": "api",
+}
 
 if not TYPE_CHECKING:  # or a type checker would accept any name
 

@@ -28,11 +28,31 @@ def incident(code: str, message: str, **fields: Any) -> Event:
     return event("incident", code=code, message=message, **fields)
 
 
+def place(problem: dict[str, Any]) -> str:
+    """A row's file and line, and its id if it has one."""
+    where = f"{problem['file']}:{problem['line']}"
+    return where if problem["id"] == where else f"{where} ({problem['id']})"
+
+
 def describe(problem: dict[str, Any]) -> str:
     """A problem with a row, on one line."""
-    place = f"{problem['file']}:{problem['line']}"
-    name = "" if problem["id"] == place else f" ({problem['id']})"
-    return f"{place}{name}: {problem['message']} [{problem['code']}]"
+    return f"{place(problem)}: {problem['message']} [{problem['code']}]"
+
+
+class Thinner:
+    """Picks the messages to show, so that one fault that keeps coming does not bury the rest."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+
+    def __call__(self, entry: Event) -> str | None:
+        """The first ten of each code, and then the 20th, the 40th and so on."""
+        self._counts[entry["code"]] += 1
+        count = self._counts[entry["code"]]
+        if count <= 10:
+            return str(entry["message"])
+        doubled = count % 10 == 0 and (count // 10).bit_count() == 1
+        return f"{entry['message']} ({count:,} of this kind so far.)" if doubled else None
 
 
 def ignore(_: Event) -> None:

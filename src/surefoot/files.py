@@ -90,7 +90,7 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
     return stored
 
 
-def too_new(path: Path, found: int, newest: int) -> InputError:
+def too_new(path: Path | str, found: int, newest: int) -> InputError:
     return InputError(
         f"{path} has format {found}, and this version reads up to {newest}. Upgrade Surefoot."
     )

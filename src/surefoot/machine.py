@@ -36,9 +36,20 @@ def memory() -> int:
     return min(limits)
 
 
-def processes() -> int:
+def processes(limit: int | None = None) -> int:
     """How many processes with torch loaded there are cores and memory for."""
-    return max(1, min(cores(), memory() // _MEMORY_OF_A_PROCESS))
+    return max(1, min(cores(), (limit or memory()) // _MEMORY_OF_A_PROCESS))
+
+
+def oom_kills() -> int:
+    """How many processes the kernel has killed for memory, in this container or on this machine."""
+    files = [
+        f / n for f in _control_groups("memory") for n in ("memory.events", "memory.oom_control")
+    ]
+    for words in map(_words, [*files, Path("/proc/vmstat")]):
+        if "oom_kill" in words:
+            return int(words[words.index("oom_kill") + 1])
+    return 0
 
 
 def memory_in_use(pids: list[int]) -> int:

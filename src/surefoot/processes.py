@@ -18,6 +18,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO, Any, Literal, NamedTuple, Self, TypeVar
 
+from surefoot.allocation import is_allocation_failure
 from surefoot.errors import BadExample, GaveUp, SurefootError
 
 T = TypeVar("T")
@@ -38,6 +39,18 @@ _TUNING = {
 
 class HelperFailed(RuntimeError):
     """An unexpected exception in a helper. The message is its traceback."""
+
+
+class HelperLost(GaveUp):
+    """A helper died, or ran out of memory where nothing could be done about it."""
+
+    def __init__(self, cause: str, killed: bool = False, out_of_memory: bool = False) -> None:
+        super().__init__(cause, killed, out_of_memory)
+        self.cause, self.killed, self.out_of_memory = cause, killed, out_of_memory
+
+    def __str__(self) -> str:
+        advice = " Free some memory, or use fewer --workers." * (self.killed or self.out_of_memory)
+        return f"{self.cause}.{advice}"
 
 
 @dataclass(frozen=True)
@@ -171,14 +184,12 @@ class Crew:
                 process.wait(0.2)
                 raise self._death(member)
 
-    def _death(self, member: int) -> GaveUp:
+    def _death(self, member: int) -> HelperLost:
         status = self._members[member].wait()
         cause = f"ended with status {status}"
         if status < 0:
             cause = f"was killed by {signal.Signals(-status).name}"
-        if status == -9:
-            cause += ", which usually means that memory ran out (try fewer --workers)"
-        return GaveUp(f"Worker {member} {cause}. The same command goes on from the last save.")
+        return HelperLost(f"Worker {member} {cause}", killed=status == -9)
 
 
 class Parent:
@@ -223,10 +234,13 @@ def serve() -> None:
         try:
             function, arguments = pickle.loads(Parent.wait())
             Parent.send(function(*arguments), "result")
-        except (SurefootError, OSError) as error:
-            Parent.send(_portable(error), "error")
-        except Exception:  # noqa: BLE001 (the parent raises it)
-            Parent.send(HelperFailed(traceback.format_exc()), "error")
+        except Exception as error:  # noqa: BLE001 (the parent raises it)
+            if is_allocation_failure(error):
+                Parent.send(HelperLost("A worker ran out of memory", out_of_memory=True), "error")
+            elif isinstance(error, SurefootError | OSError):
+                Parent.send(_portable(error), "error")
+            else:
+                Parent.send(HelperFailed(traceback.format_exc()), "error")
 
 
 def _portable(error: Exception) -> Exception:

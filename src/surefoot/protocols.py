@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     import pyarrow as pa
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,25 @@ class Example:
     """In the task's unit. Batches are filled by it."""
     key: str | None = None
     """Rows with one key are one example to the dev slice and `check`. Default: all fields."""
+
+
+class Loss(NamedTuple):
+    """What a loss function returns. A plain `(total, weight)` will do when it has no parts."""
+
+    total: Tensor
+    """Summed over the batch."""
+    weight: float | Tensor
+    """What to divide it by, such as the number of tokens."""
+    parts: Mapping[str, float | Tensor] = MappingProxyType({})
+    """Named terms, each summed over the batch. They are reported, and not trained on."""
+
+    def detached(self) -> Loss:
+        parts = {name: _detached(part) for name, part in self.parts.items()}
+        return Loss(self.total.detach(), _detached(self.weight), parts)
+
+
+def _detached(value: Any) -> Any:
+    return value.detach() if hasattr(value, "detach") else value
 
 
 class Chunk(NamedTuple):

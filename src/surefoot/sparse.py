@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from surefoot.kernels import kernel
 
@@ -11,6 +11,11 @@ from surefoot.kernels import kernel
 def compiled_for(tensor: Tensor) -> bool:
     """Whether the CPU kernels serve this tensor. Everything else takes a plain torch path."""
     return tensor.device.type == "cpu" and tensor.dtype == torch.float32
+
+
+def tables_of(model: nn.Module) -> set[int]:
+    """The ids of the weights with sparse gradients: those of modules with `sparse = True`."""
+    return {id(m.weight) for m in model.modules() if getattr(m, "sparse", None) is True}
 
 
 def sum_rows(rows: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
@@ -33,6 +38,8 @@ def coalesce(gradient: Tensor) -> Tensor:
     """`gradient.coalesce()`, without the work when its rows are already distinct and in order."""
     if gradient.is_coalesced():
         return gradient
+    if gradient.sparse_dim() != 1 or gradient.dim() != 2 or not gradient.is_cpu:
+        return gradient.coalesce()
     rows, values = gradient._indices()[0], gradient._values()
     if bool((rows[1:] > rows[:-1]).all()):  # autograd drops the flag when it stores a gradient
         return _assemble(rows, values, gradient.shape, True)

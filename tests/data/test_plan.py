@@ -7,10 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import cached, write_jsonl
+from surefoot.cuts import cut
 from surefoot.data import plan as planning
 from surefoot.data.corpus import Corpus
 from surefoot.data.plan import Plan, Position
-from surefoot.data.rows import cut
+from surefoot.data.rows import sizes
+from surefoot.guard.cutting import Cut
+from surefoot.parallel.group import Group
+from surefoot.training.step import Rows
 
 ROWS = 24_000
 
@@ -51,14 +55,14 @@ def test_an_epoch_has_each_example_once_in_batches_of_the_size(by_label, by_size
     batches = epoch(plan)
     assert plan.pools > 4
     assert Counter(Counter(name for batch in batches for name in ids(batch)).values()) == {1: ROWS}
-    assert all(900 < batch.units <= 2000 for batch in batches)
+    assert all(900 < sizes(batch.rows()).sum() <= 2000 for batch in batches)
     assert plan.epochs_at(batches[-1].after) == 1
 
 
 def test_a_corpus_sorted_by_label_is_mixed_in_every_batch(by_label):
     for batch in epoch(Plan(by_label, 0, 8000)):
         shares = Counter(name[0] for name in ids(batch))
-        assert all(0.12 < shares[label] / batch.examples < 0.38 for label in "ABCD")
+        assert all(0.12 < shares[label] / len(batch.members) < 0.38 for label in "ABCD")
 
 
 def test_the_order_depends_on_seed_and_epoch(by_label):
@@ -90,20 +94,22 @@ def test_batches_by_size_need_little_padding(by_label):
     batches = list(
         takewhile(lambda b: not b.after.epoch, Plan(by_label, 0, 500, True).batches(Position()))
     )
-    padded = sum(len(batch.sizes) * batch.sizes.max() for batch in batches)
-    assert padded / sum(batch.units for batch in batches) < 1.05
+    padded = sum(len(batch.members) * sizes(batch.rows()).max() for batch in batches)
+    assert padded / sum(sizes(batch.rows()).sum() for batch in batches) < 1.05
 
 
 @pytest.mark.parametrize(("workers", "limit"), [(1, 100), (2, 1e9), (3, 45), (200, 1e9)])
 def test_workers_and_micro_batches_only_cut_the_batch(by_label, workers, limit):
     batch = next(Plan(by_label, 0, 1000).batches(Position()))
-    pieces = [rows for rank in range(workers) for rows in batch.pieces(rank, workers, limit)]
-    assert [name for rows in pieces for name in rows["_id"].to_pylist()] == ids(batch)
-    assert max(sum(rows["_size"].to_pylist()) for rows in pieces) <= min(limit, 1000 / workers + 40)
+    rows = Rows(batch.rows(), None, None, Group(), limit)
+    shares = (rows.share_of(np.arange(rows.count), rank, workers) for rank in range(workers))
+    pieces = [piece for share in shares for piece in Cut().pieces(rows, share)]
+    assert [rows.ids[member][2] for piece in pieces for member in piece] == ids(batch)
+    assert max(rows.sizes[piece].sum() for piece in pieces) <= min(limit, 1000 / workers + 40)
 
 
 @given(st.lists(st.integers(1, 30), max_size=40), st.integers(1, 60))
-def test_a_cut_covers_everything_within_the_limit(sizes, limit):
-    cuts = cut(np.array(sizes, float), limit)
-    assert (cuts[0], cuts[-1]) == (0, len(sizes))
-    assert all(b - a == 1 or 0 < sum(sizes[a:b]) <= limit for a, b in pairwise(cuts))
+def test_a_cut_covers_everything_within_the_limit(lengths, limit):
+    cuts = cut(np.array(lengths, float), limit)
+    assert (cuts[0], cuts[-1]) == (0, len(lengths))
+    assert all(b - a == 1 or 0 < sum(lengths[a:b]) <= limit for a, b in pairwise(cuts))

@@ -96,24 +96,3 @@ def test_bad_rows_are_left_out_and_recorded_and_a_dev_slice_is_announced(tmp_pat
     ]
     assert (summary["excluded"], summary["examples"] + summary["dev"]["examples"]) == (2, 100)
     assert f"{summary['dev']['examples']} training examples are held out" in done.stderr
-
-
-@pytest.mark.parametrize(
-    ("fault", "status", "said"),
-    [
-        ("nan", 3, "was not applied"),
-        ("bug", 1, "a mistake in the task"),
-        ("own", 2, "a lacks b"),
-        ("killed", 3, "SIGKILL"),
-    ],
-)
-def test_a_fault_in_one_of_two_workers_ends_the_run_with_its_cause(
-    line, tmp_path, fault, status, said
-):
-    done = cli(*line, "--workers", 2, "--set", f"options.fault={fault}", status=status)
-    summary = json.loads((tmp_path / "run/summary.json").read_text())
-    assert said in done.stderr
-    assert (summary["status"], said in summary["error"]) == ("failed", True)
-    if fault == "nan":
-        assert f"Step {summary['steps'] + 1} " in done.stderr
-        assert all(tensor.isfinite().all() for tensor in last_weights(tmp_path / "run").values())

@@ -31,7 +31,8 @@ def test_steps_match_torchs_own_optimizers(name, dtype):
         rows = torch.randint(15, (8,))
         for model in (ours, theirs):
             model(rows).square().mean().backward()
-        optimizer.step(0.5)
+        optimizer.set_rate(0.5)
+        optimizer.step()
         theirs[0].weight.grad = theirs[0].weight.grad.to_dense()
         for peer in peers:
             peer.step()
@@ -42,6 +43,6 @@ def test_steps_match_torchs_own_optimizers(name, dtype):
 def test_a_row_shares_one_accumulator():
     table = nn.Embedding.from_pretrained(torch.zeros(3, 2), freeze=False, sparse=True)
     (table(torch.tensor([1])) * torch.tensor([1.0, 7.0])).sum().backward()
-    Optimizer(table, Optim(**RATES)).step(1)
+    Optimizer(table, Optim(**RATES)).step()
     expected = torch.tensor([[0, 0], [-0.5 / 5.001, -3.5 / 5.001], [0, 0]])
     torch.testing.assert_close(table.weight.data, expected)

@@ -100,8 +100,15 @@ class Store:
 
     def prune(self, keep_last: int, also_keep: Collection[int] = ()) -> None:
         for step in self.steps()[:-keep_last]:
-            if step not in also_keep:  # renamed first, so that none is ever seen half deleted
-                shutil.rmtree(self.path(step).rename(self.folder / f".{self.path(step).name}.old"))
+            if step not in also_keep:
+                self.remove(step)
+
+    def remove(self, step: int) -> None:
+        if self.path(step).exists():  # renamed first, so that it is never seen half deleted
+            leftover = self.folder / f".{self.path(step).name}.old"
+            if leftover.exists():
+                shutil.rmtree(leftover)
+            shutil.rmtree(self.path(step).rename(leftover))
 
 
 def _describe(file: Path) -> dict[str, object]:

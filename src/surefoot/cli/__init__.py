@@ -20,6 +20,7 @@ app = typer.Typer(
 app.command()(training.demo)
 app.command()(training.train)
 app.command()(training.check)
+app.command()(training.replay)
 app.command("eval")(inference.evaluate)
 app.command()(inference.predict)
 

@@ -1,9 +1,10 @@
-"""`demo`, `train` and `check`."""
+"""`demo`, `train`, `check` and `replay`."""
 
 from __future__ import annotations
 
 import sys
 import tempfile
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -87,6 +88,22 @@ def check(
             sys.stdout.writelines(("," if n else "") + line[:-1] for n, line in enumerate(spool))
     print("]}" if as_json else words.verdict(verdict))
     raise typer.Exit(0 if verdict["ok"] else 2)
+
+
+def replay(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run in which a batch failed.")],
+    step: Annotated[
+        int | None, typer.Argument(metavar="[STEP]", help="[default: the last]")
+    ] = None,
+    task: options.OwnTask = None,
+    as_json: options.Json = False,
+) -> None:
+    """Run a batch that failed again, and show where values and gradients leave range."""
+    from surefoot.training import replaying
+
+    with redirect_stdout(sys.stderr):  # whatever the task prints
+        result = replaying.replay(run, step, task)
+    print(to_json(result) if as_json else words.replay(result))
 
 
 def _settings(config: Path | None, assignments: list[str] | None, **flags: object) -> Settings:

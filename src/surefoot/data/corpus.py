@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from surefoot.data.entry import BLOCK, Entry
-from surefoot.data.rows import KEY
+from surefoot.data.rows import FILE, KEY, RowId
 from surefoot.errors import InputError
 from surefoot.protocols import Rejected
 
@@ -33,6 +33,7 @@ class Corpus:
     labels: Counter[str]
     entries: list[Entry] = field(repr=False)
     blocks: NDArray[np.void] = field(repr=False)
+    files: list[str] = field(repr=False)
     lowest_key: int = 0
     """Rows with a smaller key are held out, and never read."""
 
@@ -44,7 +45,8 @@ class Corpus:
             indexes[-1]["entry"] = number
             labels += entry.labels
         blocks = np.concatenate(indexes)
-        return cls(int(blocks["rows"].sum()), float(blocks["units"].sum()), labels, entries, blocks)
+        examples, units = int(blocks["rows"].sum()), float(blocks["units"].sum())
+        return cls(examples, units, labels, entries, blocks, [entry.file for entry in entries])
 
     @property
     def rejected(self) -> int:
@@ -54,14 +56,21 @@ class Corpus:
         for entry in self.entries:
             yield from (problem(split, entry.file, row) for row in entry.rejections())
 
+    def problem(self, split: str, row: RowId, code: str, reason: str) -> Problem:
+        """For a row that passed its check, and then failed in the model."""
+        file, line, name = row
+        return problem(split, self.files[file], Rejected(line, code, f"{reason}.", name))
+
     def read(self, numbers: Iterable[int]) -> pa.Table:
         """The rows of some blocks, as one contiguous table."""
-        blocks = (self.blocks[number] for number in numbers)
+        blocks = self.blocks[list(numbers)]
         tables = [self.entries[block["entry"]].read(block) for block in blocks]
         try:
             rows = pa.concat_tables(tables, promote_options="permissive").combine_chunks()
         except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
             raise InputError(f"{error}. Have the task's check give it one type.") from error
+        if FILE not in rows.column_names:  # a held-out slice has it already
+            rows = rows.append_column(FILE, pa.array(blocks["entry"].repeat(blocks["rows"])))
         if self.lowest_key:
             rows = rows.filter(rows[KEY].to_numpy() >= np.uint64(self.lowest_key))
         return rows

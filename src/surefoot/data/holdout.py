@@ -35,7 +35,7 @@ def hold_out(corpus: Corpus, reader: Reader, cache: Cache) -> tuple[Corpus, Corp
             draft.append(pack_rows(reader, Parsed(held, [])))
         draft.finish("holdout")
         entry = cache.publish(draft, name, "the dev slice")
-    dev = Corpus.of([entry])
+    dev = replace(Corpus.of([entry]), files=corpus.files)
     if dev.examples == corpus.examples:
         raise InputError("The training data has too few distinct rows to hold one out. Give --dev.")
     examples, units = corpus.examples - dev.examples, corpus.units - dev.units

@@ -11,15 +11,17 @@ import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import pairwise
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from surefoot.allocation import patiently
+from surefoot.cuts import runs
 from surefoot.data.corpus import Corpus
-from surefoot.data.rows import CONTINUES, cut, sizes
+from surefoot.data.rows import sizes
 
 _VERSION = 1  # raise it when the same blocks would give other batches
 POOL_BYTES = 8 << 20
@@ -41,21 +43,10 @@ class Position(NamedTuple):
 class Batch:
     pool: pa.Table
     members: NDArray[np.int64]
-    sizes: NDArray[np.float64]
-    examples: int
     after: Position
 
-    @property
-    def units(self) -> float:
-        return float(self.sizes.sum())
-
-    def pieces(self, part: int, parts: int, limit: float) -> Iterator[pa.Table]:
-        """One worker's share, in micro-batches of at most `limit` units. It may be empty."""
-        middles = self.sizes.cumsum() - self.sizes / 2
-        mine = (middles * parts / self.units).astype(int) == part
-        members = self.members[mine]
-        for start, end in pairwise(cut(self.sizes[mine], limit)):
-            yield self.pool.take(members[start:end])
+    def rows(self) -> pa.Table:
+        return self.pool.take(self.members)
 
 
 class _Pool(NamedTuple):
@@ -97,21 +88,18 @@ class Plan:
         epoch, number, first, units = position
         pools = self.pools
         with ThreadPoolExecutor(1, "prefetch") as prefetch:
-            coming = prefetch.submit(self._pool, epoch, number)
+            coming = prefetch.submit(patiently, partial(self._pool, epoch, number))
             while True:
                 rows, batches = coming.result()
                 following = (epoch, number + 1) if number + 1 < pools else (epoch + 1, 0)
-                coming = prefetch.submit(self._pool, *following)
-                row_sizes, starts_example = sizes(rows), np.ones(len(rows), bool)
-                if CONTINUES in rows.column_names:
-                    starts_example = ~rows[CONTINUES].to_numpy()
+                coming = prefetch.submit(patiently, partial(self._pool, *following))
+                row_sizes = sizes(rows)
                 for index, members in enumerate(batches[first:], first + 1):
                     units += float(row_sizes[members].sum())
                     after = Position(epoch, number, index, units)
                     if index == len(batches):
                         after = Position(*following, 0, units if following[1] else 0)
-                    examples = int(starts_example[members].sum())
-                    yield Batch(rows, members, row_sizes[members], examples, after)
+                    yield Batch(rows, members, after)
                 (epoch, number), first, units = following, 0, units if following[1] else 0
 
     def _pool(self, epoch: int, number: int) -> _Pool:
@@ -122,15 +110,9 @@ class Plan:
 
         random = np.random.default_rng([self.seed, epoch, number + 1])
         order, row_sizes = random.permutation(len(rows)), sizes(rows)
-        runs = [order]
+        groups = [order]
         if self.by_size:
-            runs = _runs(order, row_sizes, self.batch_size * _BATCHES_SORTED_TOGETHER)
-            runs = [run[row_sizes[run].argsort(kind="stable")] for run in runs]
-        batches = [batch for run in runs for batch in _runs(run, row_sizes, self.batch_size)]
+            groups = runs(order, row_sizes, self.batch_size * _BATCHES_SORTED_TOGETHER)
+            groups = [group[row_sizes[group].argsort(kind="stable")] for group in groups]
+        batches = [batch for group in groups for batch in runs(group, row_sizes, self.batch_size)]
         return _Pool(rows, [batches[i] for i in random.permutation(len(batches))])
-
-
-def _runs(
-    order: NDArray[np.int64], row_sizes: NDArray[np.float64], limit: float
-) -> list[NDArray[np.int64]]:
-    return [order[start:end] for start, end in pairwise(cut(row_sizes[order], limit))]

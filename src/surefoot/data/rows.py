@@ -1,4 +1,4 @@
-"""Checked examples as Arrow tables: a task's own columns, and four that the engine keeps."""
+"""Checked examples as Arrow tables: a task's own columns, and those that the engine keeps."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Mapping
@@ -13,6 +13,10 @@ from surefoot.errors import BadExample, InputError
 from surefoot.protocols import Example, Parsed, Rejected
 
 ID, LINE, SIZE, KEY = "_id", "_line", "_size", "_key"
+FILE = "_file"
+"""Added when rows are read from the cache: a place in `Corpus.files`."""
+RowId = tuple[int, int, str | None]
+"""A row's file, line and own id. Unlike that id alone, it is unique."""
 CONTINUES = "_continues"
 """Added by `Task.training_windows`: true for each window of an example but its first."""
 
@@ -85,24 +89,14 @@ def sizes(rows: pa.Table) -> NDArray[np.float64]:
     return column
 
 
+def row_ids(rows: pa.Table) -> list[RowId]:
+    files, lines = (rows[name].to_numpy().tolist() for name in (FILE, LINE))
+    return list(zip(files, lines, rows[ID].to_pylist(), strict=True))
+
+
 def flatten(lists: pa.Array | pa.ChunkedArray) -> tuple[pa.Array, NDArray[np.int64]]:
     """A column of lists as its values, end to end, and where each row starts: [rows + 1]."""
     if isinstance(lists, pa.ChunkedArray):
         lists = lists.chunk(0) if lists.num_chunks == 1 else lists.combine_chunks()
     offsets = lists.offsets.to_numpy().astype(np.int64)
     return lists.values[offsets[0] : offsets[-1]], offsets - offsets[0]
-
-
-def cut(sizes: NDArray[np.float64], limit: float) -> list[int]:
-    """Where to cut a sequence into runs of at most `limit`, from 0 to its length.
-
-    An item over the limit stands alone. The last two runs are evened out, so none is a sliver.
-    """
-    ends = np.concatenate([[0], sizes.cumsum()])
-    cuts = [0]
-    while cuts[-1] < len(sizes):
-        furthest = int(ends.searchsorted(ends[cuts[-1]] + limit, "right")) - 1
-        cuts.append(max(furthest, cuts[-1] + 1))
-    if len(cuts) > 2:
-        cuts[-2] = min(cuts[-2], int(ends.searchsorted((ends[cuts[-3]] + ends[-1]) / 2)))
-    return cuts

@@ -8,11 +8,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
-from torch import Tensor, distributed
+from torch import Tensor, distributed, nn
 from torch.distributed import FileStore  # type: ignore[attr-defined]
+from torch.nn.parallel import DistributedDataParallel
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,16 @@ class Group:
     rank: int = 0
     size: int = 1
     device: torch.device = torch.device("cpu")
+    members: distributed.ProcessGroup | None = None
+    """None for all the processes that there are."""
+
+    @classmethod
+    def of(cls, model: nn.Module, device: torch.device) -> "Group":
+        """The ranks that a model wrapped in DDP is trained on. Any other model has one."""
+        if not isinstance(model, DistributedDataParallel):
+            return cls(device=device)
+        members = model.process_group
+        return cls(members.rank(), members.size(), device, members)
 
     @classmethod
     def join(cls, rank: int, size: int, device: torch.device, meeting_place: Path) -> "Group":
@@ -39,17 +51,19 @@ class Group:
     def follow_leader(self, tensors: Iterable[Tensor]) -> None:
         """Overwrite the tensors with rank 0's."""
         for tensor in tensors if self.size > 1 else ():
-            distributed.broadcast(tensor.detach(), 0)
+            moved = tensor.detach().to(self.device).contiguous()  # mostly the tensor itself
+            distributed.broadcast(moved, self._world_rank(0), self.members)
+            tensor.detach().copy_(moved)
 
     def add(self, tensor: Tensor) -> None:
         """Sum over the ranks, in place."""
         if self.size > 1:
-            distributed.all_reduce(tensor)
+            distributed.all_reduce(tensor, group=self.members)
 
     def share(self, *splits: Sequence[Tensor]) -> None:
         """Of each split, send this rank's part to all others and receive theirs, of any size."""
         transfers = [
-            distributed.P2POp(operation, parts[owner], peer)
+            distributed.P2POp(operation, parts[owner], self._world_rank(peer), self.members)
             for parts in splits
             for peer in range(self.size)
             for operation, owner in ((distributed.irecv, peer), (distributed.isend, self.rank))
@@ -58,19 +72,28 @@ class Group:
         for transfer in distributed.batch_isend_irecv(transfers) if transfers else ():
             transfer.wait()
 
-    def add_counts(self, counts: Mapping[str, float]) -> dict[str, float]:
-        """Sum named counts. The ranks need not have the same names."""
-        mine = torch.frombuffer(bytearray(json.dumps(counts).encode()), dtype=torch.uint8)
+    def gather(self, value: Any) -> list[Any]:
+        """Each rank's value, which travels as JSON."""
+        if self.size == 1:
+            return [value]
+        mine = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
         lengths = torch.zeros(self.size, dtype=torch.int64, device=self.device)
         lengths[self.rank] = len(mine)
         self.add(lengths)
         parts = [torch.empty(n, dtype=torch.uint8, device=self.device) for n in lengths.tolist()]
         parts[self.rank].copy_(mine)
         self.share(parts)
+        return [json.loads(part.cpu().numpy().tobytes()) for part in parts]
+
+    def add_counts(self, counts: Mapping[str, float]) -> dict[str, float]:
+        """Sum named counts. The ranks need not have the same names."""
         total: Counter[str] = Counter()
-        for part in parts:
-            total.update(json.loads(part.cpu().numpy().tobytes()))
+        for share in self.gather(counts):
+            total.update(share)
         return dict(total)
+
+    def _world_rank(self, rank: int) -> int:
+        return distributed.get_global_rank(self.members, rank) if self.members else rank
 
 
 @contextmanager

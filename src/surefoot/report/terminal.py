@@ -7,7 +7,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from surefoot.events import Event
+from surefoot.events import Event, Thinner
 from surefoot.report import words
 
 _SECONDS_BETWEEN_LINES = 10
@@ -35,6 +35,7 @@ class Terminal:
             redirect_stdout=False,
         )
         self._task = self._bar.add_task("", total=1)
+        self._thinner = Thinner()
         self._unit, self._last_line = "", time.monotonic()
 
     def __enter__(self) -> Self:
@@ -57,6 +58,8 @@ class Terminal:
                 self._status(entry["progress"], words.progress(entry, self._unit))
             case "evaluation":
                 text = f"step {entry['step']:,}  dev  {words.scores(entry['scores'])}"
+                if left_out := entry["scores"]["excluded"]:
+                    text += f"  {left_out:,} left out"
                 self._console.print(text + ("  (best)" if entry["best"] else ""))
             case "final-evaluation":
                 self._clear()
@@ -64,7 +67,8 @@ class Terminal:
                     f"Scoring the best model on all {entry['examples']:,} examples."
                 )
             case "notice" | "incident":
-                self._console.print(entry["message"], style="yellow")
+                if message := self._thinner(entry):
+                    self._console.print(message, style="yellow")
 
     def _status(self, done: float, text: str) -> None:
         if self._console.is_interactive:

@@ -1,5 +1,6 @@
 """Figures and results as people read them."""
 
+import math
 from typing import Any
 
 from surefoot.events import Event
@@ -29,13 +30,17 @@ def start(entry: Event) -> str:
         f"{opening}: {counted(entry['examples'], 'example')}{size}, {' or '.join(limits)}, "
         f"batches of {entry['batch_size']:,.10g} {entry['unit']}, "
         f"{counted(entry['workers'], 'worker')} x {counted(entry['threads'], 'thread')} "
-        f"on {entry['device']}."
+        f"on {entry['device']}, in {entry['precision']}."
     )
 
 
 def progress(entry: Event, unit: str) -> str:
+    losses = {} if entry["loss"] is None else {"loss": entry["loss"], **entry["parts"]}
+    figures = [f"{name} {value:.4g}" for name, value in losses.items()]
+    figures += [f"scale {entry['loss_scale']:,.0f}"] * (entry["loss_scale"] != 1)
+    figures += [f"{entry[key]:,} {key}" for key in ("skipped", "excluded") if entry[key]]
     return (
-        f"step {entry['step']:,}  loss {entry['loss']:.4g}  {entry['rate']:,.0f} {unit}/s  "
+        f"step {entry['step']:,}  {'  '.join(figures)}  {entry['rate']:,.0f} {unit}/s  "
         f"{entry['memory'] / 1e6:,.0f} MB  {duration(entry['seconds_left'])} left"
     )
 
@@ -83,7 +88,42 @@ def summary(result: dict[str, Any]) -> str:
             f"\nThe best model is from step {result['best']['step']:,}. "
             f"On {counted(result['dev']['examples'], 'dev example')}: {scores(result['dev'])}"
         )
+    if result["excluded"]:
+        text += f"\n{counted(result['excluded'], 'row')} left out: see quarantine.jsonl."
+    if result["incidents"]:
+        found = ", ".join(f"{count:,} {code}" for code, count in result["incidents"].items())
+        text += f"\nIncidents: {found}."
     return text
+
+
+def replay(result: dict[str, Any]) -> str:
+    def cell(module: dict[str, Any], column: str) -> str:
+        mark = "" if module[f"{column}_finite"] else " NOT FINITE"
+        return ("-" if math.isnan(module[column]) else f"{module[column]:.3g}") + mark
+
+    rows = {module["module"] or "(the model)": module for module in result["modules"]}
+    width, precision = max(map(len, ["module", *rows])), result["precision"]
+    lines = [
+        result["diagnosis"],
+        f"\nStep {result['step']:,}: {counted(result['examples'], 'example')} in {precision}, loss "
+        f"scale {result['loss_scale']:,.0f}, weights {result['weights']}. Largest magnitudes:\n",
+        f"{'module':<{width}}  {'output':<21}gradient",
+        *(f"{n:<{width}}  {cell(m, 'output'):<21}{cell(m, 'gradient')}" for n, m in rows.items()),
+        f"\nThe loss is {result['loss']:.4g}"
+        + ("." if precision == "fp32" else f", and {result['loss_in_fp32']:.4g} in fp32."),
+    ]
+    if first := result["first"]:
+        where = "the loss function" if first["module"] is None else first["module"] or "the model"
+        what = "Gradients" if first["backward"] else "Values"
+        lines.append(f"{what} first leave range in {where}.")
+    else:
+        lines.append("With these weights, all values and gradients are finite.")
+    if result["damage"]:
+        lines.append(f"The model is broken: {result['damage']}.")
+    for one in result["bad_examples"]:
+        name = "" if one["id"] is None else f" ({one['id']})"
+        lines.append(f"Line {one['line']}{name} fails alone. {one['reason']}.")
+    return "\n".join(lines)
 
 
 def verdict(result: dict[str, Any]) -> str:

@@ -17,7 +17,7 @@ from surefoot.data.corpus import Corpus
 from surefoot.data.rows import check_all
 from surefoot.errors import InputError
 from surefoot.files import sha256
-from surefoot.protocols import Chunk, Example, Parsed
+from surefoot.protocols import Chunk, Example, Loss, Parsed
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -60,7 +60,7 @@ class Task(ABC):
         """Make a batch. Tensors in it, or in its tuples, lists and dicts, go to the device."""
 
     @abstractmethod
-    def loss(self, model: Any, batch: Any) -> tuple[Tensor, float | Tensor]:
+    def loss(self, model: Any, batch: Any) -> Loss | tuple[Tensor, float | Tensor]:
         """The loss summed over the batch, and the weight to divide it by, such as its tokens."""
 
     def describe(self, train: Corpus) -> Spec:
@@ -79,9 +79,13 @@ class Task(ABC):
         """Cut rows that are too long to train on into several."""
         return rows
 
+    def halves(self, row: pa.Table) -> pa.Table | None:
+        """One row that does not fit in memory as several smaller ones, if that is possible."""
+        return None
+
     def count(self, model: Any, batch: Any) -> Mapping[str, float]:
         """Evaluate a batch as counts that add up across batches, "loss" and "weight" among them."""
-        loss, weight = self.loss(model, batch)
+        loss, weight, *_ = self.loss(model, batch)
         return {"loss": float(loss), "weight": float(weight)}
 
     def scores(self, counts: Mapping[str, float]) -> dict[str, Any]:

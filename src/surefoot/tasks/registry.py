@@ -1,17 +1,20 @@
 """From the name in `--task` to a task."""
 
-import importlib
+import importlib.util
 import inspect
 import json
 import os
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError, validate_call
 
+from surefoot.data.cache import default_folder, entry_name
 from surefoot.errors import InputError, did_you_mean
 from surefoot.tasks.base import Task
 
@@ -34,6 +37,47 @@ class Recipe:
         parameters = inspect.signature(_factory(self.name)).parameters.values()
         plain = (p for p in parameters if type(p.default) in (bool, int, float, str))
         return {_setting(parameter.name): parameter.default for parameter in plain}
+
+
+def remember(name: str) -> None:
+    """Note that this user has trained with the task, and where its code was."""
+    if name not in BUILT_IN:
+        with suppress(OSError):  # without the note, opening its models takes --task
+            _note_of(name).parent.mkdir(parents=True, exist_ok=True)
+            with _note_of(name).open("a", encoding="utf-8") as note:
+                note.write("" if _is_known(name) else f"{_source_of(name)}\n")
+
+
+def trusted(stored: str, given: str | None, path: Path) -> str:
+    """The task to open `path` with. A stored name alone never decides what code is imported."""
+    if given or stored in BUILT_IN or _is_known(stored):
+        return given or stored
+    raise InputError(
+        f"{path} needs the code of its task, and opening a model never runs code "
+        f"unasked. If you trust it, add --task {stored}"
+    )
+
+
+def _note_of(name: str) -> Path:
+    return default_folder() / "tasks" / entry_name(name)
+
+
+def _is_known(name: str) -> bool:
+    note = _note_of(name)
+    return note.exists() and _source_of(name) in note.read_text(encoding="utf-8").splitlines()
+
+
+def _source_of(name: str) -> str:
+    """Where its top package would be imported from, found without importing it."""
+    _search_working_folder()
+    spec = importlib.util.find_spec(name.partition(":")[0].partition(".")[0])
+    places = [spec.origin] if spec and spec.origin else spec and spec.submodule_search_locations
+    return os.pathsep.join(map(os.path.realpath, places or ()))
+
+
+def _search_working_folder() -> None:
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
 
 
 @cache
@@ -71,8 +115,8 @@ def _factory(name: str) -> Callable[..., object]:
         raise InputError(f"There is no task {name!r}. {hint} For your own, use module:factory.")
     if module_name == "__main__":
         raise InputError("Workers cannot import __main__. Move the task to a module of its own.")
-    if name not in BUILT_IN and os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
+    if name not in BUILT_IN:
+        _search_working_folder()
     try:
         module = importlib.import_module(module_name)
     except ModuleNotFoundError as error:

@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from surefoot.errors import InputError
 from surefoot.files import publish, read_versioned, write_json, writing_tensors
 from surefoot.tasks.base import Spec
-from surefoot.tasks.registry import BUILT_IN, Recipe
+from surefoot.tasks.registry import Recipe, trusted
 
 if TYPE_CHECKING:
     from torch import nn
@@ -29,7 +29,7 @@ class SavedModel:
 
     @classmethod
     def find(cls, path: Path, task: str | None = None) -> SavedModel:
-        """Open a model folder, or the one in a run. Only the caller can name code to import."""
+        """Open a model folder, or the one in a run."""
         folder = path if (path / ABOUT).exists() else path / "model"
         if not (folder / ABOUT).exists():
             raise InputError(
@@ -38,12 +38,7 @@ class SavedModel:
             )
         match read_versioned(folder / ABOUT, FORMAT):
             case {"task": str(name), "arguments": dict(arguments), "spec": dict(spec)}:
-                if task or name in BUILT_IN:
-                    return cls(folder, Recipe(task or name, arguments), spec)
-                raise InputError(
-                    f"{path} needs the code of its task, and opening a model never runs code "
-                    f"unasked. If you trust it, add --task {name}"
-                )
+                return cls(folder, Recipe(trusted(name, task, path), arguments), spec)
         raise InputError(f"{folder / ABOUT} is damaged. Restore it from a copy.")
 
     def load(self) -> nn.Module:

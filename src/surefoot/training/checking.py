@@ -1,10 +1,11 @@
-"""`check`: all that `train` does before its first step, reporting instead of stopping."""
+"""`check`: all that `train` does up to its first few steps, reporting instead of stopping."""
 
 from collections import Counter
 from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
+from surefoot import machine
 from surefoot.data.compare import labels_only_in_dev, rows_in_both
 from surefoot.data.corpus import Problem
 from surefoot.errors import InputError
@@ -33,9 +34,13 @@ def check(
                 problems, labels_only_in_dev(train, dev, task), rows_in_both(train, dev)
             )
         codes: Counter[str] = Counter()
-        for problem in problems:
+
+        def found(problem: Problem) -> None:
             codes[problem["code"]] += 1
             on_problem(problem)
+
+        for problem in problems:
+            found(problem)
 
         obstacles, notes = list(inputs.obstacles(given.guard.max_bad_fraction)), []
         try:
@@ -45,8 +50,14 @@ def check(
             if not obstacles:
                 job, _ = take_up(folder, given, inputs, cache, fresh or not given.out)
                 notes = [remark["message"] for remark in remarks(job, inputs)]
-                with Crew(1) as crew:
-                    next(crew.map(_REHEARSE, [job]))
+                with Crew(1, machine.cores()) as crew:
+                    events, diagnosis = next(crew.map(_REHEARSE, [job]))
+                for entry in events:
+                    if "problem" in entry:
+                        found(entry["problem"])
+                    elif entry["code"] != "loss-scale":  # it is meant to start too high
+                        notes.append(entry["message"])
+                obstacles += [diagnosis] if diagnosis else []
         except InputError as error:
             obstacles.append(str(error))
     splits = {

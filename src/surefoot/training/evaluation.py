@@ -1,39 +1,129 @@
-"""Scoring a model on a corpus of any size. Only counts are kept, and counts add up."""
+"""Scoring a model on a corpus of any size. Only counts are kept, and counts add up.
 
+A batch that fails is halved until the examples at fault stand alone, and those are left out.
+"""
+
+import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 import pyarrow as pa
 import torch
 from torch import nn
 
+from surefoot import allocation
+from surefoot.cuts import cut
 from surefoot.data.corpus import Corpus
-from surefoot.data.rows import cut, sizes
+from surefoot.data.rows import RowId, row_ids, sizes
+from surefoot.guard.precision import DTYPES
 from surefoot.tasks.base import Task
 from surefoot.tensors import to_device
 
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _EXAMPLES_IN_A_BATCH = 512
+_STEPS_TO_GROW = 32
 
 
 def precision(device: torch.device, dtype: str) -> AbstractContextManager[object]:
-    return nullcontext() if dtype == "fp32" else torch.autocast(device.type, _DTYPES[dtype])
+    return nullcontext() if dtype == "fp32" else torch.autocast(device.type, DTYPES[dtype])
 
 
-def count(
-    task: Task, model: nn.Module, batches: Iterator[pa.Table], device: torch.device
-) -> Counter[str]:
-    counts: Counter[str] = Counter()
-    was_training = model.training
-    model.eval()
-    with torch.no_grad():
-        for rows in batches:
-            counts.update(task.count(model, to_device(task.collate(model, rows), device)))
-            counts["examples"] += len(rows)
-    model.train(was_training)
-    return counts
+@dataclass
+class Scorer:
+    task: Task
+    model: nn.Module
+    device: torch.device
+    dtype: str = "fp32"
+    memory_limit: int | None = None
+    most_bad: float = math.inf
+    """It stops once it has left out more than this."""
+    counts: Counter[str] = field(default_factory=Counter)
+    bad: list[tuple[RowId, str, str]] = field(default_factory=list)
+    """Each row's id, code and reason."""
+    first_failure: pa.Table | None = None
+    times_cut: int = 0
+    in_fp32: int = 0
+    """Examples that were only finite in fp32."""
+    _limit: float = math.inf
+    _calm: int = 0
+
+    def run(self, batches: Iterator[pa.Table]) -> "Scorer":
+        was_training = self.model.training
+        self.model.eval()
+        try:
+            for rows in batches:
+                for start, end in pairwise(cut(sizes(rows), self._limit)):
+                    self._add(rows[start:end])
+                self._calm += 1
+                if self._calm % _STEPS_TO_GROW == 0:
+                    self._limit *= 2
+                if len(self.bad) > self.most_bad:
+                    break
+        finally:
+            self.model.train(was_training)
+        return self
+
+    def _add(self, rows: pa.Table) -> None:
+        if len(self.bad) > self.most_bad:
+            return
+        counts = self._count(rows, self.dtype)
+        if counts is not None and not _finite(counts) and self.dtype != "fp32":
+            counts = self._count(rows, "fp32")
+            self.in_fp32 += len(rows) if counts is not None and _finite(counts) else 0
+        if counts is None and len(rows) == 1:
+            counts = self._count_large(rows)
+        if counts is not None and _finite(counts):
+            self.counts.update({**counts, "examples": len(rows)})
+        elif len(rows) == 1:
+            self._leave_out(rows, counts)
+        else:
+            if counts is None:
+                self._limit, self._calm = min(self._limit, sizes(rows).sum() / 2), 0
+                self.times_cut += 1
+            self._add(rows[: len(rows) // 2])
+            self._add(rows[len(rows) // 2 :])
+
+    def _count(self, rows: pa.Table, dtype: str) -> Mapping[str, float] | None:
+        """None if memory ran out."""
+        try:
+            with torch.no_grad(), allocation.within(self.memory_limit):
+                batch = to_device(self.task.collate(self.model, rows), self.device)
+                with precision(self.device, dtype):
+                    return self.task.count(self.model, batch)
+        except Exception as error:
+            if not allocation.is_allocation_failure(error):
+                raise
+        allocation.recover()
+        return None
+
+    def _count_large(self, row: pa.Table) -> Mapping[str, float] | None:
+        """One example that did not fit: in windows if the task can, or else after a wait."""
+        self._limit = math.inf  # the batches around it were not at fault
+        windows = self.task.halves(row)
+        if windows is None:
+            allocation.recover(allocation.PAUSES[2])
+            return self._count(row, self.dtype)
+        total: Counter[str] = Counter()
+        for number in range(len(windows)):
+            window = windows.slice(number, 1)
+            if (counts := self._count(window, self.dtype) or self._count_large(window)) is None:
+                return None
+            total.update(counts)
+        return total
+
+    def _leave_out(self, row: pa.Table, counts: Mapping[str, float] | None) -> None:
+        code, reason = "too-large", "It does not fit in memory alone"
+        if counts is not None:
+            name = next(name for name in ("loss", *counts) if not math.isfinite(counts[name]))
+            code, reason = "loss-not-finite", f"Its {name} is {counts[name]}"
+        self.bad.append((row_ids(row)[0], code, reason))
+        self.first_failure = row if self.first_failure is None else self.first_failure
+
+
+def _finite(counts: Mapping[str, float]) -> bool:
+    return all(map(math.isfinite, counts.values()))
 
 
 def batches_of(

@@ -23,6 +23,7 @@ _RECORD = "run.json"
 # In the order that `--fresh` moves them: what a kill halfway leaves can still be resumed.
 _CONTENTS = (
     "summary.json",
+    "failures",
     "model",
     "checkpoints",
     "quarantine.jsonl",
@@ -39,6 +40,8 @@ MAY_CHANGE = (
     "train.eval_every",
     "train.patience",
     "batch.micro",
+    "precision.",
+    "memory.",
     "guard.",
     "checkpoints.",
     "parallel.",
@@ -103,8 +106,13 @@ class RunFolder:
         except InputError:
             return None
 
-    def begin(self, given: Settings, settings: Settings, inputs: Inputs) -> None:
-        """Write down what is about to run. Until it ends there is no summary."""
+    def begin(
+        self, given: Settings, settings: Settings, inputs: Inputs, found: list[Problem]
+    ) -> None:
+        """Write down what is about to run. Until it ends there is no summary.
+
+        `found` are the rows that had failed in the model by the checkpoint that it starts from.
+        """
         self._summary.unlink(missing_ok=True)
         values = {k: v for k, v in settings.flat().items() if not k.startswith(MAY_CHANGE)}
         earlier = self.record()
@@ -113,7 +121,11 @@ class RunFolder:
         write_json(self.path / _RECORD, {"format": FORMAT, **record})
         with replacing(self.path / "config.yaml") as file:
             yaml.safe_dump(_portable(settings, given), file, sort_keys=False, allow_unicode=True)
-        self._write_quarantine(inputs.problems())
+        self._write_quarantine(itertools.chain(inputs.problems(), found))
+
+    def quarantine(self, problem: Problem) -> None:
+        with (self.path / "quarantine.jsonl").open("a", encoding="utf-8") as file:
+            file.write(to_json(problem) + "\n")
 
     def end(self, summary: dict[str, Any]) -> dict[str, Any]:
         write_json(self._summary, {"format": FORMAT, **summary})

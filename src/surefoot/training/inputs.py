@@ -14,8 +14,13 @@ from surefoot.data.text import UnreadableFile
 from surefoot.errors import InputError
 from surefoot.events import Listener, describe, notice
 from surefoot.protocols import Rejected
+from surefoot.quantities import as_bytes
 from surefoot.tasks.registry import Recipe
-from surefoot.training.settings import Settings, as_bytes
+from surefoot.training.settings import Settings
+
+
+def memory_limit(settings: Settings) -> int:
+    return min(as_bytes(settings.memory.limit or machine.memory()), machine.memory())
 
 
 def open_cache(settings: Settings, listener: Listener) -> Cache:
@@ -56,7 +61,8 @@ class Inputs:
         patterns = {"train": settings.data.train}
         if settings.data.dev:
             patterns["dev"] = settings.data.dev
-        return cls.read(settings.recipe, patterns, cache, settings.parallel.workers)
+        workers = settings.parallel.workers or machine.processes(memory_limit(settings))
+        return cls.read(settings.recipe, patterns, cache, workers)
 
     @property
     def rejected(self) -> int:

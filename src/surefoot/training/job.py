@@ -1,5 +1,6 @@
 """Everything that is decided before a worker starts: the splits, and each open setting."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,11 @@ from surefoot import machine
 from surefoot.data.cache import Cache
 from surefoot.data.corpus import Corpus
 from surefoot.data.holdout import hold_out
+from surefoot.data.plan import Plan
 from surefoot.events import Event, notice
 from surefoot.processes import Crew
 from surefoot.tasks.base import Task, device_for
-from surefoot.training.inputs import Inputs
+from surefoot.training.inputs import Inputs, memory_limit
 from surefoot.training.settings import Settings
 
 BUDGETS = ("train.steps", "train.epochs", "train.minutes")
@@ -34,10 +36,16 @@ class Job:
     dev: Corpus
     folder: Path
     resume_from: int | None = None
+    ceiling: float = math.inf
+    """What micro-batches are held under, after a worker has died for want of memory."""
 
     @property
     def dev_sample(self) -> Corpus:
         return self.dev.thinned(self.settings.train.eval_examples)
+
+    def plan(self) -> Plan:
+        task, size = self.settings.recipe.create(), self.settings.batch.size or 1
+        return Plan(self.train, self.settings.seed, size, task.padded, task.training_windows)
 
 
 def run_folder(settings: Settings) -> Path:
@@ -66,7 +74,8 @@ def _share_cores(settings: Settings, task: Task) -> Settings:
         workers, least = 1, task.units_per_worker()
         if least and settings.batch.size and not uses_gpu(settings.device):
             by_cores = cores / (settings.parallel.threads or 1)
-            workers = max(1, int(min(by_cores, settings.batch.size / least, machine.processes())))
+            by_memory = machine.processes(memory_limit(settings))
+            workers = max(1, int(min(by_cores, settings.batch.size / least, by_memory)))
     threads = settings.parallel.threads or max(1, cores // workers)
     return settings.updated({"parallel.workers": workers, "parallel.threads": threads})
 

@@ -3,26 +3,28 @@
 import math
 import time
 from collections.abc import Callable
-from itertools import takewhile
 from typing import Any
 
+import pyarrow as pa
 from torch import nn
 
-from surefoot import machine
 from surefoot.checkpoints.store import Store
 from surefoot.data.corpus import Corpus
-from surefoot.data.plan import Batch, Plan, Position
+from surefoot.data.plan import Batch, Position
+from surefoot.data.rows import CONTINUES, row_ids, sizes
 from surefoot.errors import InputError, did_you_mean
 from surefoot.events import Listener, event
-from surefoot.tasks.base import all_scores
+from surefoot.guard.host import OutOfRemedies
+from surefoot.guard.step import Outcome
+from surefoot.quantities import as_seconds
 from surefoot.tasks.saved import SavedModel
-from surefoot.training import evaluation
+from surefoot.training.failures import Failures
 from surefoot.training.job import Job
 from surefoot.training.meter import Meter
 from surefoot.training.schedule import Spent
-from surefoot.training.settings import as_seconds
 from surefoot.training.state import State
-from surefoot.training.step import Learner, NotFinite
+from surefoot.training.step import Learner
+from surefoot.training.validation import DevFails, Validator
 
 _EVALUATIONS = 10
 
@@ -40,11 +42,9 @@ class Loop:
         self.job, self.learner, self.state, self.best_model = job, learner, state, best_model
         self.emit, self.stop_requested = emit, stop_requested
         self.settings, self.task, self.group = job.settings, learner.task, learner.group
-        size = self.settings.batch.size or 1
-        self.plan = Plan(
-            job.train, self.settings.seed, size, self.task.padded, self.task.training_windows
-        )
-        self.store = Store(job.folder / "checkpoints")
+        self.plan, self.store = job.plan(), Store(job.folder / "checkpoints")
+        self._failures = Failures(job, learner, best_model.spec, emit)
+        self._validator = Validator(job.settings, learner, state, emit, stop_requested)
         self.stopping = False
         self._saved_step, self._saved_seconds = job.resume_from, state.seconds
         self._meter = Meter(state, self.progress())
@@ -81,15 +81,16 @@ class Loop:
         state, before = self.state, self.progress()
         factor = state.schedule.factor(self.spent(), self._spent(state.step + 1, batch.after))
         elapsed = time.perf_counter() - self._clock - state.seconds if self.group.leads else 0
-        outcome = self.learner.step(state.step + 1, batch, factor, [self.stop_requested(), elapsed])
-        if state.step == (self.job.resume_from or 0):
-            machine.release_memory()  # of building the model and compiling its kernels
-        stops, elapsed = outcome.agreed
+        rows = batch.rows()
+        self._failures.watch(state.step + 1, rows)
+        outcome, (stops, elapsed) = self.learner.train_on(
+            rows, factor, [self.stop_requested(), elapsed]
+        )
         self.stopping = stops > 0
 
         state.step, state.position, state.factor = state.step + 1, batch.after, factor
-        state.examples += batch.examples
-        state.units += batch.units
+        examples, units = _trained_on(rows, outcome)
+        state.examples, state.units = state.examples + examples, state.units + units
         state.seconds += elapsed
         after, every = self.progress(), self.settings.train.eval_every
         state.evaluation_due = after >= 1 or (
@@ -98,12 +99,14 @@ class Loop:
             else int(after * _EVALUATIONS) > int(before * _EVALUATIONS)
         )
         if figures := self._meter.add(outcome, after):
-            rate = factor * (self.settings.optim.lr or 0)
+            rate = factor * (self.settings.optim.lr or 0) * self.learner.kit.updater.lowering.share
+            figures["micro_batch"] = min(self.learner.micro_batch, self.plan.batch_size)
             self.emit(event("progress", epoch=self.spent().epochs, lr=rate, **figures))
 
     def _evaluate(self) -> None:
         state, started = self.state, time.perf_counter()
         self.group.follow_leader(self.learner.model.buffers())
+        self.learner.verify()
         scores = self.score(self.learner.model, self.job.dev_sample)
         self._clock += time.perf_counter() - started
         if scores is None:
@@ -126,9 +129,9 @@ class Loop:
         if metric not in scores:
             raise InputError(f"The task has no score {metric}. {did_you_mean(metric, scores)}")
         if not math.isfinite(scores[metric]):
-            raise NotFinite(
-                f"The dev {metric} is {scores[metric]} at step {self.state.step}. "
-                "Look for a dev row with extreme values, or start over with a lower optim.lr."
+            raise OutOfRemedies(
+                f"The dev {metric} is {scores[metric]}, though every example's counts are finite. "
+                "Look for a division by zero in the task's scores, or a dev set with no weight."
             )
         if self.state.best is None or self.state.best["step"] == self.state.step:
             return math.inf
@@ -136,15 +139,19 @@ class Loop:
         return -change if (metric == "loss" if lower is None else lower) else change
 
     def score(self, model: nn.Module, corpus: Corpus) -> dict[str, Any] | None:
-        """Evaluate on all ranks, each example once. None if a stop was requested meanwhile."""
-        group, batch = self.group, self.settings.batch
-        limit = batch.micro or (batch.size if self.task.units_per_worker() is None else None)
-        batches = evaluation.batches_of(corpus, group.rank, group.size, self.task.padded, limit)
-        batches = takewhile(lambda _: not self.stop_requested(), batches)
-        counts = evaluation.count(self.task, model, batches, group.device)
-        total = group.add_counts({**counts, "stops": self.stop_requested()})
-        self.stopping = total.pop("stops") > 0
-        return None if self.stopping else all_scores(self.task, total)
+        """None if a stop was requested meanwhile."""
+        while True:
+            try:
+                scores = self._validator.score(model, corpus)
+            except DevFails as error:
+                if model is self.learner.model and not self.learner.model_is_sound():
+                    continue  # it has been rolled back
+                if error.rows is not None and model is self.learner.model:
+                    self._failures.watch(self.state.step, error.rows)
+                    self._failures.giving_up(str(error))
+                raise
+            self.stopping = scores is None
+            return scores
 
     def _save_due(self) -> bool:
         every = self.settings.checkpoints.every
@@ -153,11 +160,18 @@ class Loop:
         return self.state.seconds - self._saved_seconds >= as_seconds(every)
 
     def save(self) -> None:
+        """Only sound weights are saved."""
+        if self._saved_step != self.state.step:
+            self.learner.verify()
+        self.write_checkpoint()
+
+    def write_checkpoint(self) -> None:
         state, policy = self.state, self.settings.checkpoints
         if self.group.leads and self._saved_step != state.step:
             parts = {
                 "model": self.learner.model.state_dict(),
                 "optimizer": self.learner.optimizer.state_dict(),
+                "guard": self.learner.state_dict(),
                 "state": state.to_dict(),
                 "spec": self.best_model.spec,
             }
@@ -169,3 +183,13 @@ class Loop:
     def export(self) -> None:
         if self.group.leads and self.state.best:
             self.best_model.write(self.learner.model, self.state.best)
+
+
+def _trained_on(rows: pa.Table, outcome: Outcome) -> tuple[int, float]:
+    """Examples and units. A document in several windows is one example."""
+    if not outcome.applied:
+        return 0, 0
+    if excluded := set(outcome.excluded):
+        rows = rows.filter([row not in excluded for row in row_ids(rows)])
+    continued = rows[CONTINUES].to_numpy().sum() if CONTINUES in rows.column_names else 0
+    return len(rows) - int(continued), float(sizes(rows).sum())

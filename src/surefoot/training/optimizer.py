@@ -4,6 +4,8 @@ It calls torch's functional AdamW. Making a `torch.optim.Optimizer` would import
 which costs each worker 70 MB and over a second.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -11,55 +13,58 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from surefoot.kernels import kernel
-from surefoot.sparse import coalesce, compiled_for
+from surefoot.sparse import coalesce, compiled_for, tables_of
 from surefoot.training.settings import Optim
 
 
 class Optimizer:
-    """A module with `sparse = True`, as `nn.Embedding` can be, has a sparse gradient."""
+    """It has as much of torch's interface as the guard uses."""
 
     def __init__(self, model: nn.Module, settings: Optim) -> None:
         assert settings.lr and settings.sparse_lr and settings.sparse_eps
-        self._settings = settings
-        self._lr, self._sparse_lr, self._eps = settings.lr, settings.sparse_lr, settings.sparse_eps
-        tables = {id(m.weight) for m in model.modules() if getattr(m, "sparse", None) is True}
-        trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self.dense: list[Tensor] = [p for p in trained.values() if id(p) not in tables]
-        self.sparse: list[Tensor] = [p for p in trained.values() if id(p) in tables]
-        self._named = trained
-        self._state: dict[Tensor, dict[str, Tensor]] = {}
-        if settings.name == "adamw":
-            self._state |= {
-                table: {"squares": table.new_zeros(len(table))} for table in self.sparse
-            }
-            for parameter in self.dense:
-                self._state[parameter] = {
+        self._sgd, self._decay = settings.name == "sgd", settings.weight_decay
+        self._peaks = settings.lr, settings.lr if self._sgd else settings.sparse_lr
+        self._eps, tables = settings.sparse_eps, tables_of(model)
+        self._named = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        dense, sparse = (
+            [p for p in self._named.values() if (id(p) in tables) == s] for s in (False, True)
+        )
+        self.param_groups: list[dict[str, Any]] = [{"params": dense}, {"params": sparse}]
+        self.set_rate(1)
+        self.state: dict[Tensor, dict[str, Tensor]] = {}
+        if not self._sgd:
+            self.state |= {table: {"squares": table.new_zeros(len(table))} for table in sparse}
+            for parameter in dense:
+                self.state[parameter] = {
                     "exp_avg": torch.zeros_like(parameter),
                     "exp_avg_sq": torch.zeros_like(parameter),
                     "step": torch.zeros((), device=parameter.device),
                 }
 
+    def set_rate(self, factor: float) -> None:
+        """As a share of the peak."""
+        for group, peak in zip(self.param_groups, self._peaks, strict=True):
+            group["lr"] = factor * peak
+
     @torch.no_grad()
-    def step(self, factor: float) -> None:
-        """Apply the gradients at `factor` times the peak rate, and clear them."""
-        if self._settings.name == "sgd":
+    def step(self) -> None:
+        """Apply the gradients, and free them."""
+        dense, sparse = self.param_groups
+        if self._sgd:
             for parameter in self._named.values():
                 if parameter.grad is not None:
-                    parameter.add_(parameter.grad, alpha=-self._lr * factor)
+                    parameter.add_(parameter.grad, alpha=-dense["lr"])
         else:
-            matrices, others = (
-                [p for p in self.dense if (p.dim() > 1) == m] for m in (True, False)
-            )
-            self._adamw(matrices, self._lr * factor, self._settings.weight_decay)
-            self._adamw(others, self._lr * factor, 0.0)
-            for table in self.sparse:
-                self._adagrad(table, self._sparse_lr * factor)
+            self._adamw([p for p in dense["params"] if p.dim() > 1], dense["lr"], self._decay)
+            self._adamw([p for p in dense["params"] if p.dim() <= 1], dense["lr"], 0.0)
+            for table in sparse["params"]:
+                self._adagrad(table, sparse["lr"])
         for parameter in self._named.values():
             parameter.grad = None
 
     def state_dict(self) -> dict[str, dict[str, Tensor]]:
         """By the name of each parameter."""
-        return {name: self._state[p] for name, p in self._named.items() if p in self._state}
+        return {name: self.state[p] for name, p in self._named.items() if p in self.state}
 
     def load_state_dict(self, stored: dict[str, dict[str, Tensor]]) -> None:
         for name, state in self.state_dict().items():
@@ -71,10 +76,10 @@ class Optimizer:
         adamw(
             used,
             [parameter.grad for parameter in parameters if parameter.grad is not None],
-            [self._state[parameter]["exp_avg"] for parameter in used],
-            [self._state[parameter]["exp_avg_sq"] for parameter in used],
+            [self.state[parameter]["exp_avg"] for parameter in used],
+            [self.state[parameter]["exp_avg_sq"] for parameter in used],
             [],
-            [self._state[parameter]["step"] for parameter in used],
+            [self.state[parameter]["step"] for parameter in used],
             fused=True,
             amsgrad=False,
             beta1=0.9,
@@ -89,7 +94,7 @@ class Optimizer:
         """One accumulator for each row. Only the rows in the batch are read or written."""
         if table.grad is None:
             return
-        gradient, squares = coalesce(table.grad), self._state[table]["squares"]
+        gradient, squares = coalesce(table.grad), self.state[table]["squares"]
         rows, values = gradient.indices()[0], gradient.values().contiguous()
         if compiled_for(table):
             arrays = table.detach().numpy(), squares.numpy(), rows.numpy(), values.numpy()

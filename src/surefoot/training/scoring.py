@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from surefoot import machine
-from surefoot.errors import InputError
+from surefoot.errors import GaveUp, InputError
 from surefoot.events import Listener, describe, notice
 from surefoot.processes import Crew, Deferred
 from surefoot.tasks.base import all_scores, device_for
@@ -47,9 +47,18 @@ def evaluate(
         corpus, workers = inputs.splits["eval"], 1
         if task.units_per_worker() and not uses_gpu(device):
             workers = max(1, min(machine.processes(), len(corpus.blocks) // _BLOCKS_PER_WORKER))
-        counts: Counter[str] = Counter()
         with Crew(workers, machine.cores() // workers) as crew:
             count = partial(_COUNT, saved, corpus, workers, device, dtype)
-            for share in crew.map(count, range(workers)):
-                counts.update(share)
-    return {"excluded": inputs.rejected, **all_scores(task, counts)}
+            shares, lists, in_fp32 = zip(*crew.map(count, range(workers)), strict=True)
+    failed = [corpus.problem("eval", *one) for some in lists for one in some]
+    if len(failed) == corpus.examples:
+        raise GaveUp(f"No example can be scored, so suspect the model. {describe(failed[0])}")
+    for problem in failed[:_ROWS_SHOWN]:
+        listener(notice("bad-rows", f"Left out: {describe(problem)}"))
+    if sum(in_fp32):
+        message = f"{sum(in_fp32):,} examples ran in fp32, since their batch overflows in {dtype}."
+        listener(notice("overflow", message))
+    counts: Counter[str] = Counter()
+    for share in shares:
+        counts.update(share)
+    return {"excluded": inputs.rejected + len(failed), **all_scores(task, counts)}

@@ -1,33 +1,11 @@
 """Every setting, with its type and meaning. None means that Surefoot or the task chooses."""
 
-import re
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
+from surefoot.quantities import as_bytes, as_seconds
 from surefoot.tasks.registry import Recipe
-
-_BYTES = {"": 1, "b": 1} | {
-    f"{prefix}{ending}": base**power
-    for power, prefix in enumerate("kmgt", 1)
-    for ending, base in (("b", 1000), ("", 1000), ("ib", 1024))
-}
-_SECONDS = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
-
-
-def _quantity(value: object, units: dict[str, int], wanted: str) -> float:
-    match = re.fullmatch(r"(\d+\.?\d*)\s*([a-z]*)", str(value).strip().lower())
-    if not match or match[2] not in units or not float(match[1]):
-        raise ValueError(f"It should be {wanted}")
-    return float(match[1]) * units[match[2]]
-
-
-def as_bytes(size: object) -> int:
-    return int(_quantity(size, _BYTES, "a size such as 500MB or 20GB"))
-
-
-def as_seconds(time: object) -> float:
-    return _quantity(time, _SECONDS, "a number of steps, or a time such as 30s, 10min or 2h")
 
 
 def _size(value: int | str) -> int | str:
@@ -46,6 +24,12 @@ def _not_a_flag(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("It should be a number")
     return value
+
+
+def _loss_scale(value: object) -> object:
+    if value in ("backoff", "logmax") or (type(value) in (int, float) and value > 0):  # type: ignore[operator]
+        return value
+    raise ValueError("It should be backoff, logmax or a positive number")
 
 
 Count = Annotated[int, Field(gt=0), BeforeValidator(_not_a_flag)]
@@ -118,9 +102,43 @@ class Optim(Section):
     """AdamW's, on dense matrices."""
 
 
+class Precision(Section):
+    dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """Of the arithmetic. Weights, losses and evaluation stay in fp32."""
+    rehearse: bool = True
+    """On a CPU, round as a GPU would and compute in fp32. Otherwise use the CPU's own autocast."""
+    loss_scale: Annotated[Literal["backoff", "logmax"] | float, BeforeValidator(_loss_scale)] = (
+        "backoff"
+    )
+    """`backoff`, `logmax` or a number. Only fp16 is scaled."""
+    scale_min: Positive = 1
+    """The loss scale's floor. What overflows even there runs in fp32."""
+    scale_max: Positive = 2**24
+    """Its ceiling, where `backoff` starts."""
+    step_factor: Annotated[float, Field(gt=1)] = 2
+    """What an overflow divides it by, and `backoff` multiplies it by."""
+    step_window: Count = 2000
+    """The clean steps after which `backoff` raises it."""
+    log_max: float = 16
+    """`logmax` keeps the largest scaled gradient under 2 to this power."""
+    beta1: Annotated[float, Field(ge=0, lt=1)] = 0.99
+    """The decay of `logmax`'s moving mean."""
+    beta2: Annotated[float, Field(ge=0, lt=1)] = 0.999
+    """The decay of its moving deviation."""
+    overflow_std_dev: float = 3.09
+    """Its margin, in deviations."""
+
+
+class Memory(Section):
+    limit: Annotated[int | str, AfterValidator(_size)] | None = None
+    """Such as `2GB`, for all processes together. By default the container's or the machine's."""
+
+
 class Guard(Section):
     max_bad_fraction: Annotated[float, Field(ge=0, le=1)] = 0.05
     """With a larger share of bad rows, the data is wrong as a whole and the run stops."""
+    max_rollbacks: Annotated[int, Field(ge=0)] = 8
+    """The run stops at the next divergence after this many."""
 
 
 class Checkpoints(Section):
@@ -157,6 +175,8 @@ class Settings(Section):
     train: Train = Train()
     batch: Batch = Batch()
     optim: Optim = Optim()
+    precision: Precision = Precision()
+    memory: Memory = Memory()
     guard: Guard = Guard()
     checkpoints: Checkpoints = Checkpoints()
     parallel: Parallel = Parallel()

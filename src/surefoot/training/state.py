@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from surefoot.data.plan import Position
+from surefoot.data.rows import RowId
 from surefoot.training.schedule import Schedule, Spent
 from surefoot.training.settings import Settings
 
@@ -26,6 +27,10 @@ class State:
     best: dict[str, Any] | None = None
     record_steps: list[int] = field(default_factory=list)
     """The steps at which the best score was set, oldest first."""
+    unscored: list[tuple[RowId, str, str]] = field(default_factory=list)
+    """Dev rows that an evaluation has left out, each with its code and reason."""
+    room: list[int] = field(default_factory=list)
+    """The memory limit and the number of workers that the guard's cut was made for."""
 
     @classmethod
     def new(cls, settings: Settings) -> "State":

@@ -1,78 +1,161 @@
-"""One training step. However the batch is cut up, the gradient is that of its mean loss."""
+"""The engine's side of the guard, which is its only way to take a step."""
 
 import hashlib
-import math
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from functools import cached_property
+from typing import Any
 
+import numpy as np
+import pyarrow as pa
 import torch
 from torch import nn
 
-from surefoot.data.plan import Batch
-from surefoot.errors import GaveUp
-from surefoot.parallel.gradients import sum_gradients
+from surefoot.data.rows import RowId, row_ids, sizes
+from surefoot.events import Event, Listener, ignore, place
+from surefoot.guard.examples import Examples, Members, as_loss
+from surefoot.guard.guard import Guard
+from surefoot.guard.host import Host
+from surefoot.guard.scaling import LossScale
+from surefoot.guard.snapshots import OnDisk
+from surefoot.guard.step import Outcome
 from surefoot.parallel.group import Group
+from surefoot.protocols import Loss
 from surefoot.tasks.base import Task
 from surefoot.tensors import to_device
+from surefoot.training.job import Job
 from surefoot.training.optimizer import Optimizer
-from surefoot.training.settings import Settings
 
 
-class NotFinite(GaveUp):
-    """All ranks raise it together, between two steps, so the state is whole and can be saved."""
+class Rows(Examples):
+    """A step's whole batch, of which this rank runs its share."""
+
+    shared = named = True
+
+    def __init__(
+        self, rows: pa.Table, task: Task, model: nn.Module, group: Group, micro_batch: float
+    ) -> None:
+        self.batch, self.count, self.micro_batch = rows, len(rows), micro_batch
+        self._task, self._model, self._group = task, model, group
+
+    @cached_property
+    def ids(self) -> list[Hashable]:
+        return [*row_ids(self.batch)]
+
+    @cached_property
+    def sizes(self) -> Any:
+        return sizes(self.batch)
+
+    def share(self, members: Members) -> Members:
+        return self.share_of(members, self._group.rank, self._group.size)
+
+    def share_of(self, members: Members, rank: int, ranks: int) -> Members:
+        """About equal in size for each rank. It may be empty."""
+        mine = self.sizes[members]
+        middles = (mine.cumsum() - mine / 2) * ranks / mine.sum()
+        return members[middles.astype(int) == rank]  # type: ignore[no-any-return]
+
+    def windows(self, member: int) -> "Rows | None":
+        windows = self._task.halves(self.batch.slice(member, 1))
+        return None if windows is None else self._alone(windows)
+
+    def loss(self, members: Members) -> Loss:
+        inputs = self._task.collate(self._model, self._take(members))
+        return as_loss(self._task.loss(self._model, to_device(inputs, self._group.device)))
+
+    def copied(self, members: Members) -> "Rows":
+        return self._alone(self._take(members))
+
+    def _take(self, members: Members) -> pa.Table:
+        return self.batch.take(members)
+
+    def _alone(self, rows: pa.Table) -> "Rows":
+        group = Group(device=self._group.device)
+        return Rows(rows, self._task, self._model, group, self.micro_batch)
 
 
-class Outcome(NamedTuple):
-    loss: float
-    """Summed over the batch."""
-    weight: float
-    grad_norm: float
-    """Of the mean loss, before clipping."""
-    agreed: list[float]
+class RunHost(Host):
+    """It names examples by file and line, and keeps snapshots out of the workers' memory."""
+
+    def __init__(self, job: Job, group: Group) -> None:
+        super().__init__(group, ignore)
+        self._train = job.train
+        self.listener: Listener = ignore
+        self.on_giving_up: Callable[[str], None] = lambda _: None
+        if group.device.type == "cpu":
+            self.snapshots = OnDisk(job.folder)
+
+    def emit(self, entry: Event) -> None:
+        if entry["code"] == "bad-example":
+            problem = self._train.problem("train", entry["id"], entry["cause"], entry["reason"])
+            entry |= {"id": problem["id"], "problem": problem}
+        self.listener(entry)
+
+    def name(self, example: Any) -> str:
+        return place(self._train.problem("train", example, "", ""))
+
+    def before_giving_up(self, diagnosis: str) -> None:
+        self.on_giving_up(diagnosis)
 
 
-@dataclass(frozen=True)
-class Learner:
-    task: Task
-    model: nn.Module
-    optimizer: Optimizer
-    group: Group
-    settings: Settings
+class Learner(Guard):
+    """The model, its optimizer and the guard, with the run's settings."""
 
-    def step(self, number: int, batch: Batch, factor: float, votes: list[float]) -> Outcome:
-        """Train on this rank's share of `batch`. `votes` are summed over the ranks on the way."""
-        group, loss, weight = self.group, 0.0, 0.0
-        limit = self.settings.batch.micro or math.inf
-        for piece, rows in enumerate(batch.pieces(group.rank, group.size, limit)):
-            self._seed_noise(number, piece)
-            inputs = to_device(self.task.collate(self.model, rows), group.device)
-            piece_loss, piece_weight = self.task.loss(self.model, inputs)
-            piece_loss.backward()
-            loss, weight = loss + piece_loss.item(), weight + float(piece_weight)
+    def __init__(self, job: Job, model: nn.Module, group: Group) -> None:
+        settings, precision = job.settings, job.settings.precision
+        self.task, self.model, self.group = settings.recipe.create(), model, group
+        self.optimizer, self.host = Optimizer(model, settings.optim), RunHost(job, group)
+        self._seed, self._micro = settings.seed, settings.batch.micro or np.inf
+        rule = precision.model_dump(exclude={"dtype", "loss_scale", "rehearse"})
+        super().__init__(
+            model,
+            self.optimizer,
+            precision=precision.dtype,
+            clip_norm=settings.optim.clip_norm,
+            loss_scale=LossScale(precision.loss_scale, **rule),
+            rehearse=precision.rehearse,
+            max_bad_fraction=settings.guard.max_bad_fraction,
+            max_rollbacks=settings.guard.max_rollbacks,
+        )
+        self.kit = self._kit
+        self.kit.updater.lowering.steered = True
+        rows = job.train.examples + job.train.rejected
+        self.kit.most_quarantined = settings.guard.max_bad_fraction * rows - job.train.rejected
 
-        dense, sparse = self.optimizer.dense, self.optimizer.sparse
-        loss, weight, *agreed = sum_gradients(group, dense, sparse, [loss, weight, *votes])
-        gradients = [p.grad for p in dense if p.grad is not None]
-        gradients += [p.grad.values() for p in sparse if p.grad is not None]
-        norm = math.sqrt(sum(float(g.flatten().dot(g.flatten())) for g in gradients))
-        if not math.isfinite(loss + norm):
-            raise NotFinite(
-                f"Step {number} has loss {loss:g} and gradient norm {norm:g}, and was not applied. "
-                "Start over with a lower optim.lr, or look for a row with extreme values."
-            )
-        scale = 1 / weight if weight else 0.0
-        norm *= scale
-        if norm > self.settings.optim.clip_norm > 0:
-            scale *= self.settings.optim.clip_norm / norm
-        for gradient in gradients:
-            gradient.mul_(scale)
-        self.optimizer.step(factor)
-        return Outcome(loss, weight, norm, agreed)
+    def train_on(
+        self, rows: pa.Table, factor: float, votes: list[float]
+    ) -> tuple[Outcome, list[float]]:
+        """One step at `factor` times the peak rate. `votes` come back summed over the ranks."""
+        seed_noise(self._seed, self.kit.steps + 1, self.group.rank, self.group.device)
+        self.optimizer.set_rate(factor)
+        self._accumulate(self.examples(rows))
+        return self._apply(votes)
 
-    def _seed_noise(self, number: int, piece: int) -> None:
-        """Dropout is a function of the step, so a resume needs no generator state."""
-        key = f"{self.settings.seed} {number} {self.group.rank} {piece}"
-        seed = int.from_bytes(hashlib.blake2b(key.encode(), digest_size=7).digest())
-        torch.default_generator.manual_seed(seed)
-        if self.group.device.type == "cuda":
-            torch.cuda.manual_seed(seed)
+    def fit_to_memory(self, worst: pa.Table) -> float:
+        """Returns the size that micro-batches are held under, which is infinite if all fits."""
+        return self._calibrate(self.examples(worst))
+
+    def model_is_sound(self) -> bool:
+        """`verify`, with a batch that was good run again as well."""
+        return self._verify(by_experiment=True)
+
+    def examples(self, rows: pa.Table) -> Rows:
+        return Rows(rows, self.task, self.model, self.group, self._micro)
+
+    @property
+    def micro_batch(self) -> float:
+        return min(self._micro, self.kit.cut.limit, self.kit.cut.ceiling)
+
+    def left_out(self) -> dict[RowId, tuple[str, str]]:
+        """The code and reason of each training row that has been quarantined."""
+        return self.kit.ledger.quarantined  # type: ignore[return-value]
+
+    def _make_host(self, group: Group, listener: Listener | None) -> Host:
+        return self.host
+
+
+def seed_noise(seed: int, step: int, rank: int, device: torch.device) -> None:
+    """Dropout is a function of the step, so a resume needs no generator state."""
+    key = hashlib.blake2b(f"{seed} {step} {rank}".encode(), digest_size=7).digest()
+    torch.default_generator.manual_seed(int.from_bytes(key))
+    if device.type == "cuda":
+        torch.cuda.manual_seed(int.from_bytes(key))

@@ -3,17 +3,21 @@
 import os
 import signal
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from surefoot import machine
+from surefoot.data.cache import Cache
 from surefoot.data.entry import CacheDamaged
 from surefoot.errors import Stopped
 from surefoot.events import Event, EventLog, Listener, event, incident, notice
-from surefoot.processes import Crew, Deferred, on_stop_signal
+from surefoot.processes import Crew, Deferred, HelperLost, on_stop_signal
+from surefoot.tasks.registry import remember
 from surefoot.training.folder import FORMAT, RunFolder
 from surefoot.training.inputs import Inputs, open_cache
 from surefoot.training.job import BUDGETS, Job, remarks, run_folder
+from surefoot.training.restarts import Restarts
 from surefoot.training.resume import take_up
 from surefoot.training.settings import Settings
 
@@ -27,7 +31,7 @@ def train(given: Settings, fresh: bool, listener: Listener) -> dict[str, Any]:
     try:
         return supervisor.attempt()
     except CacheDamaged as damage:
-        supervisor.pending.append(incident("cache-damaged", f"{damage} It was read again."))
+        supervisor.emit(incident("cache-damaged", f"{damage} It was read again."))
         return supervisor.attempt()
 
 
@@ -46,15 +50,17 @@ def _limits(settings: Settings) -> dict[str, Any]:
 class _Supervisor:
     _inputs: Inputs
     _job: Job
-    _log: EventLog
 
     def __init__(self, given: Settings, fresh: bool, listener: Listener) -> None:
         self._given, self._fresh, self._listener = given, fresh, listener
         self._folder = RunFolder(run_folder(given))
         self._signals: list[int] = []
         self._totals: dict[str, Any] = {}
-        self._peak_memory = 0
-        self.pending: list[Event] = []
+        self._memory = self._peak_memory = self._failed_in_model = 0
+        self._restarts = Restarts()
+        self._log: EventLog | None = None
+        """None until the first write to the run folder."""
+        self._pending: list[Event] = []
         """Events from before the log was open."""
 
     def attempt(self) -> dict[str, Any]:
@@ -69,31 +75,47 @@ class _Supervisor:
                     message = f"{folder.path} is finished. Raise its budget to train further."
                     self._listener(notice("already-finished", message))
                     return summary
-                return self._run(damaged)
+                return self._run_until_done(damaged, cache)
 
-    def _run(self, damaged: dict[int, str]) -> dict[str, Any]:
-        parallel = self._job.settings.parallel
-        with (
-            tempfile.TemporaryDirectory(prefix="surefoot-") as scratch,
-            Crew(parallel.workers or 1, parallel.threads or 1) as crew,
-            on_stop_signal(self._on_signal),
-        ):
-            for rank in range(crew.size):
-                crew.call(rank, _WORKER, self._job, rank, Path(scratch) / "meeting")
-            self._begin(self._await_ready(crew), damaged)
-            try:
-                outcome = self._follow(crew)
-            except Stopped:
+    def _run_until_done(self, damaged: dict[int, str], cache: Cache) -> dict[str, Any]:
+        try:
+            with on_stop_signal(self._on_signal):
+                while (outcome := self._run_workers(damaged)) is None:
+                    job, damaged = take_up(
+                        self._folder, self._given, self._inputs, cache, self._fresh
+                    )
+                    self._job = replace(job, ceiling=self._restarts.ceiling)
+        except Stopped:
+            if self._log:
                 self._end("stopped", {"reason": "signal"})
-                raise
-            except Exception as error:
+            raise
+        except Exception as error:
+            if self._log:
                 self._end("failed", {"reason": "error", "error": str(error)})
-                raise
-            number = outcome.pop("signal") or signal.SIGTERM
-            if outcome["reason"] != "signal":
-                return self._end("finished", outcome)
-            self._end("stopped", outcome)
-            raise Stopped(number)
+            raise
+        number = outcome.pop("signal") or signal.SIGTERM
+        if outcome["reason"] != "signal":
+            return self._end("finished", outcome)
+        self._end("stopped", outcome)
+        raise Stopped(number)
+
+    def _run_workers(self, damaged: dict[int, str]) -> dict[str, Any] | None:
+        """None if one was lost, and they are to start again from the last checkpoint."""
+        parallel = self._job.settings.parallel
+        try:
+            with (
+                tempfile.TemporaryDirectory(prefix="surefoot-") as scratch,
+                Crew(parallel.workers or 1, parallel.threads or 1) as crew,
+            ):
+                for rank in range(crew.size):
+                    crew.call(rank, _WORKER, self._job, rank, Path(scratch) / "meeting")
+                self._begin(self._await_ready(crew), damaged)
+                return self._follow(crew)
+        except HelperLost as loss:
+            saved = 0 if self._fresh else max(self._folder.store.steps(), default=0)
+            self.emit(self._restarts.after(loss, self._job, saved, self._memory))
+            self._memory = 0
+            return None
 
     def _await_ready(self, crew: Crew) -> Event:
         ready: list[Event] = []
@@ -113,10 +135,13 @@ class _Supervisor:
         """The first write to the run folder, made only once every worker has its model."""
         job, folder, settings = self._job, self._folder, self._job.settings
         aside, self._fresh = folder.set_aside() if self._fresh else None, False
-        folder.begin(self._given, settings, self._inputs)
+        folder.begin(self._given, settings, self._inputs, ready["problems"])
         self._log, self._totals = EventLog(folder.events), ready["totals"]
+        self._failed_in_model = len(ready["problems"])
+        self._restarts.micro_batch = ready["micro_batch"]
         task = settings.recipe.create()
-        self._emit(
+        remember(settings.task)
+        self.emit(
             event(
                 "start",
                 format=FORMAT,
@@ -130,6 +155,7 @@ class _Supervisor:
                 labels=len(job.train.labels),
                 parameters=ready["parameters"],
                 device=ready["device"],
+                precision=settings.precision.dtype,
                 workers=settings.parallel.workers,
                 threads=settings.parallel.threads,
                 batch_size=settings.batch.size,
@@ -137,18 +163,20 @@ class _Supervisor:
             )
         )
         if aside:
-            self._emit(notice("set-aside", f"The earlier run is now in {aside}."))
+            self.emit(notice("set-aside", f"The earlier run is now in {aside}."))
         for step, damage in damaged.items():
             kept = folder.store.set_aside(step).name
             message = f"Step {step}'s checkpoint is damaged ({damage}), and is kept as {kept}."
-            self._emit(incident("checkpoint-damaged", message, step=step))
+            self.emit(incident("checkpoint-damaged", message, step=step))
         if count := self._inputs.rejected:
             message = (
                 f"Bad rows left out: {count:,}. {folder.path / 'quarantine.jsonl'} lists them."
             )
-            self._emit(notice("bad-rows", message, rows=count))
-        for remark in [*self.pending, *remarks(job, self._inputs)]:
-            self._emit(remark)
+            self.emit(notice("bad-rows", message, rows=count))
+        while self._pending:
+            self._log.write(self._pending.pop(0))
+        for remark in [*remarks(job, self._inputs), *ready["remarks"]]:
+            self.emit(remark)
 
     def _follow(self, crew: Crew) -> dict[str, Any]:
         """Pass on the workers' events until all have ended. Returns rank 0's outcome."""
@@ -158,34 +186,46 @@ class _Supervisor:
         while len(outcomes) < crew.size:
             if self._signals and not told:
                 crew.tell("stop", self._signals[0])
-                self._emit(notice("stopping", "Saving a checkpoint, then stopping."))
+                self.emit(notice("stopping", "Saving a checkpoint, then stopping."))
                 told = True
             message = crew.receive(timeout=0.1)
             if message and message.kind == "result":
                 outcomes[message.member] = message.body
             elif message:
-                self._totals = message.body.pop("totals", self._totals)
-                if message.body["kind"] == "progress":
-                    message.body["memory"] = machine.memory_in_use([os.getpid(), *crew.pids])
-                    self._peak_memory = max(self._peak_memory, message.body["memory"])
-                self._emit(message.body)
+                self._hear(message.body, crew)
         outcome: dict[str, Any] = outcomes[0]
         return outcome
 
+    def _hear(self, entry: Event, crew: Crew) -> None:
+        self._totals = entry.pop("totals", self._totals)
+        if entry["kind"] == "progress":
+            entry["memory"] = self._memory = machine.memory_in_use([os.getpid(), *crew.pids])
+            self._peak_memory = max(self._peak_memory, self._memory)
+            self._restarts.micro_batch = entry["micro_batch"]
+        if problem := entry.pop("problem", None):
+            self._folder.quarantine(problem)
+            self._failed_in_model += 1
+            entry |= {key: problem[key] for key in ("split", "file", "line")}
+        self.emit(entry)
+
     def _end(self, status: str, outcome: dict[str, Any]) -> dict[str, Any]:
         """Without an outcome from the workers, the totals are those of the last checkpoint."""
+        assert self._log
         summary = {"status": status, **self._totals, "weights_sha256": None, "dev": None, **outcome}
         summary |= {
-            "excluded": self._inputs.rejected,
+            "excluded": self._inputs.rejected + self._failed_in_model,
             "incidents": self._log.incidents(),
             "unit": self._job.settings.recipe.create().unit,
             "limits": _limits(self._job.settings),
             "peak_memory": self._peak_memory,
         }
         summary = self._folder.end(summary)
-        self._emit(event("end", summary=summary))
+        self.emit(event("end", summary=summary))
         return summary
 
-    def _emit(self, entry: Event) -> None:
-        self._log.write(entry)
+    def emit(self, entry: Event) -> None:
+        if self._log:
+            self._log.write(entry)
+        else:
+            self._pending.append(entry)
         self._listener(entry)

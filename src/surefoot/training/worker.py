@@ -1,106 +1,123 @@
 """What runs in a worker process. This is where torch is first imported."""
 
-import random
+import math
 from collections import Counter
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-from torch import nn
-
 from surefoot import machine
-from surefoot.checkpoints.store import Store
 from surefoot.data.corpus import Corpus
-from surefoot.errors import InputError
-from surefoot.events import event, ignore
+from surefoot.data.plan import Position
+from surefoot.data.rows import RowId
+from surefoot.events import Event, event, ignore, notice
+from surefoot.guard.host import OutOfRemedies
+from surefoot.guard.snapshots import InMemory
 from surefoot.parallel.group import Group
 from surefoot.processes import Parent
-from surefoot.tasks.base import Spec
 from surefoot.tasks.saved import SavedModel
-from surefoot.tensors import digest, pick_device
-from surefoot.training import evaluation
+from surefoot.tensors import digest
+from surefoot.training import failures
+from surefoot.training.evaluation import Scorer, batches_of
 from surefoot.training.job import Job
 from surefoot.training.loop import Loop
-from surefoot.training.optimizer import Optimizer
+from surefoot.training.preparation import prepare, set_up
 from surefoot.training.reconcile import reconcile
-from surefoot.training.state import State
-from surefoot.training.step import Learner, NotFinite
+from surefoot.training.step import Learner
+
+_BATCHES_TO_REHEARSE = 4
 
 
 def train(job: Job, rank: int, meeting_place: Path) -> dict[str, Any] | None:
     """Set up, wait for the supervisor's word, and train. Rank 0 returns the outcome."""
-    settings, store = job.settings, Store(job.folder / "checkpoints")
-    device = _set_up(settings.device, rank)
-    spec, model = _build(job, store)
-    optimizer = Optimizer(model.to(device), settings.optim)
-    state = State.new(settings)
-    if job.resume_from is not None:
-        model.load_state_dict(store.load(job.resume_from, "model"))
-        optimizer.load_state_dict(store.load(job.resume_from, "optimizer"))
-        state = State.from_dict(store.load(job.resume_from, "state"))
+    settings = job.settings
+    device = set_up(settings.device, rank)
+    group = Group.join(rank, settings.parallel.workers or 1, device, meeting_place)
+    spec, learner, state = prepare(job, group)
     best_model = SavedModel(job.folder / "model", settings.recipe, spec)
     exported = None if job.resume_from is None else best_model.best()
-    group = Group.join(rank, settings.parallel.workers or 1, device, meeting_place)
-    group.follow_leader([*model.parameters(), *model.buffers()])
 
     # Nothing has been written so far, so a model that cannot be built damages no run.
-    parameters = sum(parameter.numel() for parameter in model.parameters())
-    Parent.send(event("ready", parameters=parameters, device=device.type, totals=state.totals()))
+    problems = [job.train.problem("train", row, *why) for row, why in learner.left_out().items()]
+    problems += [job.dev.problem("dev", *one) for one in state.unscored]
+    about = {
+        "parameters": sum(parameter.numel() for parameter in learner.model.parameters()),
+        "device": device.type,
+        "micro_batch": learner.micro_batch,
+        "remarks": _remarks(job, learner),
+    }
+    Parent.send(event("ready", **about, totals=state.totals(), problems=problems))
     Parent.wait()
 
-    learner = Learner(settings.recipe.create(), model, optimizer, group, settings)
     emit = Parent.send if group.leads else ignore
     loop = Loop(job, learner, state, best_model, emit, lambda: bool(Parent.stop_signal))
     reconcile(loop, exported)
     try:
         loop.run()
-    except NotFinite:
+        outcome = {"weights_sha256": digest(learner.model.state_dict()), "dev": _final_scores(loop)}
+    except OutOfRemedies as error:
         if not group.leads:
             return None  # rank 0 reports it, once it has saved
-        if all(p.isfinite().all() for p in model.parameters()):
-            loop.save()
-        raise
-    outcome = {"weights_sha256": digest(model.state_dict()), "dev": _final_scores(loop)}
+        raise OutOfRemedies(_give_up(loop, error)) from error
     outcome |= {"reason": "signal" if loop.stopping else loop.reason_to_end()}
     return state.totals() | outcome | {"signal": Parent.stop_signal}
 
 
-def rehearse(job: Job) -> None:
-    """Build the model as `train` would, so that `check` meets the same errors."""
-    _set_up(job.settings.device, 0)
-    _build(job, Store(job.folder / "checkpoints"))
+def rehearse(job: Job) -> tuple[list[Event], str | None]:
+    """Start as `train` would, and run its first batches at rate 0. Returns what the guard said.
+
+    The second value is its diagnosis, if it gave up.
+    """
+    _, learner, _ = prepare(job, Group(device=set_up(job.settings.device, 0)))
+    events = _remarks(job, learner)
+    learner.host.listener = events.append
+    learner.kit.recovery.history.use(InMemory())
+    try:
+        for batch in islice(job.plan().batches(Position()), _BATCHES_TO_REHEARSE):
+            learner.train_on(batch.rows(), 0, [])
+    except OutOfRemedies as error:
+        return events, str(error)
+    return events, None
 
 
 def count_share(
     saved: SavedModel, corpus: Corpus, parts: int, device_name: str, dtype: str, part: int
-) -> Counter[str]:
-    """Evaluate one share of a corpus, for `surefoot eval`."""
-    task, device = saved.recipe.create(), _set_up(device_name, part)
-    batches = evaluation.batches_of(corpus, part, parts, task.padded, None)
-    with evaluation.precision(device, dtype):
-        return evaluation.count(task, saved.load().to(device), batches, device)
+) -> tuple[Counter[str], list[tuple[RowId, str, str]], int]:
+    """Score a share of a corpus for `eval`: counts, rows left out, and how many needed fp32."""
+    task, device = saved.recipe.create(), set_up(device_name, part)
+    limit = machine.memory() // parts if device.type == "cpu" else None
+    scorer = Scorer(task, saved.load().to(device), device, dtype, limit)
+    scorer.run(batches_of(corpus, part, parts, task.padded, None))
+    return scorer.counts, scorer.bad, scorer.in_fp32
 
 
-def _set_up(device: str, rank: int) -> torch.device:
-    torch.set_flush_denormal(True)  # arithmetic on numbers below 1e-38 is many times slower
-    return pick_device(device, rank)
+def _remarks(job: Job, learner: Learner) -> list[Event]:
+    events, precision = [], job.settings.precision
+    if (ceiling := learner.kit.cut.ceiling) < math.inf:
+        message = (
+            f"To fit in memory, a batch runs in micro-batches of at most {ceiling:,.0f} "
+            f"{learner.task.unit}. The gradient is the same."
+        )
+        events.append(notice("micro-batch", message, limit=ceiling))
+    if precision.dtype != "fp32" and precision.rehearse and learner.group.device.type == "cpu":
+        message = (
+            f"Rehearsing {precision.dtype} as a GPU would round it. It is no faster than fp32."
+        )
+        events.append(notice("rehearsal", message))
+    return events
 
 
-def _build(job: Job, store: Store) -> tuple[Spec, nn.Module]:
-    task = job.settings.recipe.create()
-    for seed in (random.seed, np.random.seed, torch.manual_seed):
-        seed(job.settings.seed)
-    if job.resume_from is None:
-        spec = task.describe(job.train)
-        return spec, task.build(spec).train()
-    spec = store.load(job.resume_from, "spec")
-    try:
-        return spec, task.build(spec).train()
-    except InputError:  # the pretrained model is gone, but the run's own has the same shape
-        if not (job.folder / "model").exists():
-            raise
-        return spec, task.load(spec, job.folder / "model").train()
+def _give_up(loop: Loop, error: OutOfRemedies) -> str:
+    """Save, and return the whole diagnosis."""
+    run, model = loop.job.folder, loop.learner.model
+    if all(p.numel() and p.isfinite().all() for p in model.parameters()):
+        loop.write_checkpoint()
+    said = [f"Gave up after step {loop.state.step:,}. {error}"]
+    if saved := loop.store.steps():
+        said.append(f"The last good checkpoint is {loop.store.path(saved[-1])}.")
+    if failures.store_of(run).steps():
+        said.append(f"To see where the failing batch leaves range: surefoot replay {run}")
+    return "\n".join(said)
 
 
 def _final_scores(loop: Loop) -> dict[str, Any] | None:
@@ -108,7 +125,7 @@ def _final_scores(loop: Loop) -> dict[str, Any] | None:
     best, job = loop.state.best, loop.job
     if loop.stopping or best is None:
         return None
-    if best["examples"] == job.dev.examples:
+    if best["examples"] + best["excluded"] == job.dev.examples:
         return {key: value for key, value in best.items() if key not in ("step", "metric", "score")}
     loop.emit(event("final-evaluation", examples=job.dev.examples))
     model = loop.learner.model

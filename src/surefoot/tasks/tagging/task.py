@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -12,7 +13,7 @@ from pydantic import Field
 
 from surefoot.data import records
 from surefoot.data.corpus import Corpus
-from surefoot.data.rows import check_all
+from surefoot.data.rows import check_all, sizes
 from surefoot.data.sources import suffix
 from surefoot.data.stream import Inputs
 from surefoot.data.text import open_text
@@ -82,6 +83,10 @@ class Tagging(Task):
 
     def training_windows(self, rows: pa.Table) -> pa.Table:
         return windows.window(rows, self._window)
+
+    def halves(self, row: pa.Table) -> pa.Table | None:
+        parts = windows.window(row, max(8, math.ceil(sizes(row)[0] / 2)))
+        return parts if len(parts) > 1 else None
 
     def defaults(self, train: Corpus) -> dict[str, Any]:
         schemes.check_labels(train.labels)

@@ -5,7 +5,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import compute
 
-from surefoot.data.rows import CONTINUES, ID, LINE, SIZE, flatten
+from surefoot.data.rows import CONTINUES, FILE, ID, LINE, SIZE, flatten
 
 _SENTENCE_ENDS = pa.array([".", "!", "?", "。"])
 
@@ -27,8 +27,11 @@ def window(rows: pa.Table, limit: int) -> pa.Table:
         {
             "tokens": pa.ListArray.from_arrays(edges, tokens),
             "tags": pa.ListArray.from_arrays(edges, tags),
-            ID: rows[ID].take(source),
-            LINE: rows[LINE].take(source),
+            **{
+                name: rows[name].take(source)
+                for name in (ID, LINE, FILE)
+                if name in rows.schema.names
+            },
             SIZE: np.diff(edges).astype(np.float64),
             CONTINUES: edges[:-1] != offsets[source],
         }

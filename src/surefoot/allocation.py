@@ -1,0 +1,78 @@
+"""Failed allocations: telling them from bugs, outlasting them, and having them come in time."""
+
+import errno
+import gc
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+T = TypeVar("T")
+
+PAUSES = (0.0, 0.1, 0.4, 1.5)
+"""Seconds to wait before each new try, for memory that something else is holding."""
+_SIGNS = (
+    "DefaultCPUAllocator",
+    "out of memory",
+    "std::bad_alloc",
+    "ALLOC_FAILED",
+    "Cannot allocate memory",
+)
+_HEADROOM = 0.92  # for what is resident without being allocated, such as code
+
+
+def is_allocation_failure(error: BaseException) -> bool:
+    """On a CPU, torch raises a plain RuntimeError, so only the text can tell."""
+    if isinstance(error, OSError):
+        return error.errno == errno.ENOMEM
+    if isinstance(error, RuntimeError):
+        return type(error).__name__ == "OutOfMemoryError" or any(s in str(error) for s in _SIGNS)
+    return isinstance(error, MemoryError)
+
+
+def recover(pause: float = 0) -> None:
+    """Free what a failed attempt left. Call it outside the `except`, which holds its tensors."""
+    gc.collect()
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    time.sleep(pause)
+
+
+def patiently(work: Callable[[], T]) -> T:
+    """Do work that can be repeated and cannot be made smaller."""
+    for pause in PAUSES:
+        try:
+            return work()
+        except Exception as error:
+            if not is_allocation_failure(error):
+                raise
+        recover(pause)
+    return work()
+
+
+@contextmanager
+def within(limit: int | None) -> Iterator[None]:
+    """Make an allocation fail if it could take this process past `limit` resident bytes.
+
+    That can be caught, and the kernel's kill cannot. Only Linux can do it.
+    """
+    if limit is None or sys.platform != "linux":
+        yield
+        return
+    import resource
+
+    with open("/proc/self/statm", "rb", buffering=0) as file:
+        _, resident, _, _, _, mapped, _ = (
+            int(n) * resource.getpagesize() for n in file.read().split()
+        )
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    cap = mapped + max(0, int(_HEADROOM * (limit - resident)))
+    resource.setrlimit(
+        resource.RLIMIT_DATA, (cap if soft == resource.RLIM_INFINITY else min(cap, soft), hard)
+    )
+    try:
+        yield
+    finally:
+        if resource.getrlimit(resource.RLIMIT_DATA) == (cap, hard):  # or the work set its own
+            resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))

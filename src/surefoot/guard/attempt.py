@@ -1,0 +1,213 @@
+"""One rank's work on one step. It can be run again, and outlasts failed allocations."""
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from surefoot import allocation
+from surefoot.guard import gradients
+from surefoot.guard.cutting import Cut
+from surefoot.guard.examples import Examples, Members
+from surefoot.guard.passes import Noise, Piece, Runner
+from surefoot.protocols import Loss
+
+_CONTROLS = 3
+
+
+@dataclass
+class Part:
+    """What one call of `accumulate` gave."""
+
+    examples: Examples
+    noise: Noise
+    kept: Members
+    """The examples that no rank has excluded."""
+    windows: dict[int, "Part"] = field(default_factory=dict)
+    dropped: set[int] = field(default_factory=set)
+    """Left out by this rank alone, so that the other ranks' shares do not move."""
+    groups: list[Members] | None = None
+    """Sets of examples that have to run apart from each other."""
+
+    def family(self) -> Iterator["Part"]:
+        yield self
+        for windows in self.windows.values():
+            yield from windows.family()
+
+
+@dataclass
+class Pressure:
+    """What failed allocations have taught this rank since it last told the others."""
+
+    limit: float | None = None
+    failed: float = 0
+    """The size of the largest micro-batch that did not fit."""
+    too_large: list[tuple[Examples, int]] = field(default_factory=list)
+    windowed: list[tuple[Examples, int]] = field(default_factory=list)
+    starved: bool = False
+    """Nothing fits, so no example is to blame."""
+
+    def __bool__(self) -> bool:
+        return bool(self.limit or self.too_large or self.windowed or self.starved)
+
+
+class Attempt:
+    def __init__(self, runner: Runner, cut: Cut, scale: float, control: Piece | None) -> None:
+        self.runner, self.cut, self.scale, self._control = runner, replace(cut), scale, control
+        self.parts: list[Part] = []
+        self.pressure = Pressure()
+        self._first_limit, self._pauses = cut.limit, iter(allocation.PAUSES)
+        self._buffers = allocation.patiently(runner.copy_buffers)
+        self._start_over()
+
+    def add(self, examples: Examples, kept: Members) -> None:
+        self.parts.append(Part(examples, self.runner.noise(), kept))
+        self._run()
+
+    def redo(self) -> None:
+        self.undo()
+        self._run()
+
+    def undo(self) -> None:
+        self.runner.restore_buffers(self._buffers)
+        self._start_over()
+
+    def rebase(self) -> None:
+        """The model has been rolled back, and an undo now returns to that."""
+        self._buffers = self.runner.copy_buffers()
+        for part in self._all_parts():
+            part.groups, part.dropped = None, set()
+
+    @contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.undo()
+            raise
+
+    def exclude(self, ids: set[Hashable]) -> None:
+        for part in self.parts:
+            if ids and part.examples.named:
+                part.kept = part.kept[[part.examples.ids[m] not in ids for m in part.kept]]
+                part.groups = None
+
+    def exclude_at(self, examples: Examples, member: int) -> int:
+        """Returns the example's place in the step."""
+        number = next(n for n, part in enumerate(self.parts) if part.examples is examples)
+        part = self.parts[number]
+        part.kept, part.groups = part.kept[part.kept != member], None
+        return sum(earlier.examples.count for earlier in self.parts[:number]) + member
+
+    def separate(self, piece: Piece, groups: list[Members]) -> None:
+        """Run `groups` in place of a piece. Its other examples miss this step."""
+        part = next(part for part in self._all_parts() if part.examples is piece.examples)
+        others = (np.setdiff1d(group, piece.members) for group in self._groups(part))
+        part.groups = [*others, *groups]
+        part.dropped |= set(piece.members.tolist()).difference(*(g.tolist() for g in groups))
+
+    def left_out(self) -> list[Hashable]:
+        """By id, or else by place in the step."""
+        names: list[Hashable] = []
+        offset = 0
+        for part in self.parts:
+            examples = part.examples
+            if part.dropped or len(part.kept) < examples.count:
+                absent = set(range(examples.count)).difference(part.kept.tolist()) | part.dropped
+                names += [examples.ids[m] if examples.named else offset + m for m in sorted(absent)]
+            offset += examples.count
+        return names
+
+    def _all_parts(self) -> Iterator[Part]:
+        return (relative for part in self.parts for relative in part.family())
+
+    def _start_over(self) -> None:
+        gradients.clear(self.runner.parameters)
+        self.pieces: list[Piece] = []
+        self.losses: list[Loss] = []
+        self.divisor: float | Tensor = 1.0
+        """The gradients are those of the summed loss, times `scale`, over this."""
+        self._done = 0
+
+    def _groups(self, part: Part) -> list[Members]:
+        return [part.examples.share(part.kept)] if part.groups is None else part.groups
+
+    def _plan(self, part: Part) -> Iterator[tuple[Part, Members]]:
+        for group in self._groups(part):
+            apart = [*part.dropped, *part.windows]
+            plain = group[~np.isin(group, apart)] if apart else group
+            yield from ((part, members) for members in self.cut.pieces(part.examples, plain))
+        for member in part.windows.keys() and part.examples.share(part.kept).tolist():
+            if member in part.windows:
+                yield from self._plan(part.windows[member])
+
+    def _run(self) -> None:
+        while self._done < len(self.parts) and not self.pressure.starved:
+            self.runner.set_noise(self.parts[self._done].noise)
+            plan = list(self._plan(self.parts[self._done]))
+            self._done += 1
+            for part, members in plan:
+                noise = self.runner.noise() if self.pieces else self.parts[self._done - 1].noise
+                if not self._try(Piece(part.examples, members, noise), len(plan)):
+                    self.undo()
+                    allocation.recover()
+                    self._make_room(part, members)
+                    gradients.clear(self.runner.parameters)
+                    break
+
+    def _try(self, piece: Piece, planned: int) -> bool:
+        try:
+            with self.runner.passing():
+                loss = self.runner.forward(piece.examples, piece.members)
+                if not self.pieces:  # with one piece it is exact, and otherwise near enough
+                    self.divisor = _positive(loss.detached().weight * planned)
+                self.runner.backward(loss, self.divisor, self.scale)
+        except Exception as error:
+            if not allocation.is_allocation_failure(error):
+                raise
+            return False
+        self.pieces.append(piece._replace(divisor=self.divisor))
+        self.losses.append(loss.detached())
+        return True
+
+    def _make_room(self, part: Part, members: Members) -> None:
+        examples, member = part.examples, int(members[0])
+        if len(members) > 1:
+            size = float(examples.sizes[members].sum())
+            self.cut.limit = self.pressure.limit = size / 2
+            self.pressure.failed = max(self.pressure.failed, size)
+            return
+        others_fit = self._others_fit(part, member)  # which leaves gradients, as in the step
+        if others_fit and self.runner.fits(Piece(examples, members, part.noise)):
+            if next(self._pauses, None) is not None:
+                return
+        elif not others_fit and (pause := next(self._pauses, None)) is not None:
+            allocation.recover(pause)
+            return
+        if windows := examples.windows(member):
+            part.windows[member] = Part(windows, part.noise, np.arange(windows.count))
+            self.pressure.windowed.append((examples, member))
+        elif others_fit:
+            part.dropped.add(member)
+            self.pressure.too_large.append((examples, member))
+        else:
+            self.pressure.starved = True
+        if others_fit:  # that one example explains the failures, so the cut need not shrink
+            self.cut.limit, self.pressure.limit = self._first_limit, None
+
+    def _others_fit(self, part: Part, member: int) -> bool:
+        others = part.kept[part.kept != member]
+        smallest = others[part.examples.sizes[others].argsort(kind="stable")[:_CONTROLS]]
+        controls = [Piece(part.examples, one[None], part.noise) for one in smallest]
+        if self._control:
+            controls.append(self._control.only(self._control.members[:1]))
+        return any(self.runner.fits(control) for control in controls)
+
+
+def _positive(weight: float | Tensor) -> float | Tensor:
+    if isinstance(weight, Tensor) and not weight.is_cpu:
+        return torch.where(weight > 0, weight, 1)
+    return float(weight) if weight > 0 else 1.0

@@ -1,0 +1,78 @@
+"""Why a step was not finite on this rank, found by experiment.
+
+The order of the experiments is what keeps good data from being blamed for a bad model.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from surefoot.guard import culprits, gradients
+from surefoot.guard.attempt import Attempt
+from surefoot.guard.examples import Examples, Members
+from surefoot.guard.overflow import Origin, cure
+from surefoot.guard.passes import Piece, Runner
+
+_GROWTH = 1000  # of the weights' norm since the last snapshot: no training does that
+
+
+@dataclass
+class Finding:
+    """With nothing in it, the step passed when it was run again."""
+
+    diverged: str | None = None
+    """The evidence."""
+    bad: list[tuple[Examples, int, str, str]] = field(default_factory=list)
+    """Each example's batch, place, code and reason."""
+    in_company: list[tuple[Piece, list[Members]]] = field(default_factory=list)
+    overflow: tuple[Origin, list[str]] | None = None
+    scale_too_high: bool = False
+    any_passed: bool = False
+
+
+def damage(runner: Runner, usual_norm: float | None) -> str | None:
+    """What is plainly wrong with the weights, if anything."""
+    if math.isfinite(size := float(gradients.norm(list(runner.model.parameters())))):
+        if usual_norm is not None and size > _GROWTH * max(usual_norm, 1):
+            return f"the norm of the weights has grown from {usual_norm:.3g} to {size:.3g}"
+        return None
+    for name, parameter in runner.model.named_parameters():
+        if not parameter.isfinite().all():
+            return f"the weights of {name} are not finite"
+    return "the weights are too large to square"
+
+
+def diagnose(
+    attempt: Attempt,
+    usual_norm: float | None,
+    model_fails: Callable[[], str | None] | None,
+    floor: float,
+    most_bad: int,
+) -> Finding:
+    """`model_fails` runs a micro-batch that was good before, if there has been one."""
+    runner, finding = attempt.runner, Finding()
+    if evidence := damage(runner, usual_norm):
+        return Finding(diverged=evidence)
+    trials = [(piece, runner.probe(piece, attempt.scale)) for piece in attempt.pieces]
+    failing = [(piece, trial) for piece, trial in trials if not trial.passed]
+    if failing and model_fails and (evidence := model_fails()):
+        return Finding(diverged=evidence)
+
+    finding.any_passed = model_fails is not None or len(failing) < len(trials)
+    overflowing = []
+    for piece, trial in failing:
+        can_lower = math.isfinite(trial.loss) and attempt.scale > floor
+        if can_lower and runner.probe(piece, floor).passed:
+            finding.scale_too_high = finding.any_passed = True
+        elif runner.precision.mixed and runner.probe_exactly(piece, floor).passed:
+            overflowing.append(piece)
+            finding.any_passed = True
+        elif len(finding.bad) < most_bad:
+            found = culprits.find(runner, piece, most_bad - len(finding.bad), finding.any_passed)
+            finding.any_passed |= found.any_passed
+            finding.bad += [(piece.examples, m, *culprits.reason(t)) for m, t in found.bad.items()]
+            if found.groups is not None:
+                finding.in_company.append((piece, found.groups))
+    if overflowing and not finding.bad and not finding.in_company:
+        finding.overflow = cure(runner, overflowing[0], floor)
+    return finding

@@ -1,0 +1,190 @@
+"""`surefoot.Guard`: a training step that finds out what went wrong, mends it, and goes on."""
+
+import math
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Literal
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from surefoot.errors import InputError
+from surefoot.events import Listener
+from surefoot.guard import cutting
+from surefoot.guard.attempt import Attempt
+from surefoot.guard.equipment import Equipment
+from surefoot.guard.examples import Examples, LossFunction, Split
+from surefoot.guard.host import Diverged, Host, OutOfRemedies
+from surefoot.guard.passes import Runner
+from surefoot.guard.recovery import Recovery
+from surefoot.guard.scaling import NO_SCALING, LossScale
+from surefoot.guard.step import Outcome, Step
+from surefoot.guard.updates import Updater
+from surefoot.parallel.group import Group
+from surefoot.quantities import as_bytes
+from surefoot.sparse import tables_of
+
+Ids = Sequence[Hashable] | Tensor | NDArray[Any]
+
+
+class Guard:
+    """It takes the place of `zero_grad`, `backward`, clipping and both `step` calls.
+
+    Make it once the model is on its device. docs/guard.md says what it does about each fault.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Any,
+        *,
+        scheduler: Any = None,
+        precision: Literal["fp32", "bf16", "fp16"] = "fp32",
+        clip_norm: float | None = None,
+        loss_scale: Literal["backoff", "logmax"] | float | LossScale = "backoff",
+        rehearse: bool = True,
+        memory_limit: int | str | None = None,
+        max_bad_fraction: float = 0.05,
+        max_rollbacks: int = 8,
+        on_event: Listener | None = None,
+    ) -> None:
+        rule = loss_scale if isinstance(loss_scale, LossScale) else LossScale(loss_scale)
+        rule = rule if precision == "fp16" else NO_SCALING
+        runner = Runner(model, precision, rehearse, _as_limit(memory_limit))
+        updater = Updater(_as_list(optimizer), _as_list(scheduler))
+        _check_arguments(runner, updater, clip_norm, max_bad_fraction)
+        host = self._make_host(Group.of(model, runner.device), on_event)
+        recovery = Recovery(runner, updater, host, max_rollbacks)
+        self._kit = Equipment(
+            host,
+            runner,
+            updater,
+            recovery,
+            rule,
+            rule.start(),
+            tables_of(model),
+            clip_norm,
+            max_bad_fraction,
+        )
+        self._attempt: Attempt | None = None
+
+    def step(
+        self,
+        batch: Any,
+        loss_fn: LossFunction,
+        ids: Ids | None = None,
+        split: Split | None = None,
+    ) -> Outcome:
+        """Train on a batch. `loss_fn(batch)` returns the summed loss and its weight."""
+        self.accumulate(batch, loss_fn, ids, split)
+        return self.apply()
+
+    def accumulate(
+        self,
+        batch: Any,
+        loss_fn: LossFunction,
+        ids: Ids | None = None,
+        split: Split | None = None,
+    ) -> None:
+        """Add a batch to the coming step. It may run again, so leave it unchanged until `apply`."""
+        self._accumulate(Examples(batch, loss_fn, ids, split))
+
+    def apply(self) -> Outcome:
+        """Update the weights by the mean loss of all that has been accumulated."""
+        return self._apply(())[0]
+
+    def calibrate(self, batch: Any, loss_fn: LossFunction, split: Split | None = None) -> None:
+        """Search for the largest micro-batch that fits, on the worst batch that is to come."""
+        self._calibrate(Examples(batch, loss_fn, None, split))
+
+    def verify(self) -> bool:
+        """Whether the weights are sound. If not, they are rolled back. Call it before a save."""
+        return self._verify(by_experiment=False)
+
+    def autocast(self) -> AbstractContextManager[None]:
+        """For evaluating in the precision of training, with the same modules in fp32."""
+        return self._kit.runner.precision.inference()
+
+    @property
+    def loss_scale(self) -> float:
+        return self._kit.scale.value
+
+    @property
+    def quarantined(self) -> Mapping[Hashable, str]:
+        """The reason for each id that is left out for good."""
+        return {one: reason for one, (_, reason) in self._kit.ledger.quarantined.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain values, the same on every rank. Save it with the optimizer and the scheduler."""
+        return self._kit.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._kit.load_state_dict(state)
+
+    def _make_host(self, group: Group, listener: Listener | None) -> Host:
+        return Host(group, listener)
+
+    def _accumulate(self, examples: Examples) -> None:
+        attempt, self._attempt = self._attempt or self._begin(), None
+        with attempt.undone_on_error():
+            attempt.add(examples, self._kit.ledger.admitted(examples))
+        self._attempt = attempt
+
+    def _apply(self, votes: Sequence[float]) -> tuple[Outcome, list[float]]:
+        attempt, self._attempt = self._attempt or self._begin(), None
+        step = Step(self._kit, attempt, votes)
+        with self._giving_up_well(), attempt.undone_on_error():
+            return step.run(), step.votes
+
+    def _verify(self, by_experiment: bool) -> bool:
+        with self._giving_up_well():
+            return self._kit.verify(by_experiment)
+
+    def _calibrate(self, examples: Examples) -> float:
+        kit = self._kit
+        kit.runner.parameters = kit.updater.parameters()
+        found = min(kit.host.group.gather(cutting.search(kit.runner, examples)))
+        kit.cut.ceiling = min(kit.cut.ceiling, found)
+        return kit.cut.ceiling
+
+    def _begin(self) -> Attempt:
+        kit, canary = self._kit, self._kit.recovery.canary
+        kit.runner.parameters = kit.updater.parameters()
+        return Attempt(kit.runner, kit.cut, kit.scale.value, canary.piece if canary else None)
+
+    @contextmanager
+    def _giving_up_well(self) -> Iterator[None]:
+        """The caller is left with good weights to save, wherever there have been any."""
+        try:
+            yield
+        except OutOfRemedies as error:
+            self._kit.host.before_giving_up(str(error))
+            if isinstance(error, Diverged):
+                self._kit.restore_newest(self._kit.steps)
+            raise
+
+
+def _as_list(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
+
+
+def _as_limit(given: int | str | None) -> int | None:
+    try:
+        return None if given is None else as_bytes(given)
+    except ValueError as error:
+        raise InputError(f"memory_limit is {given!r}. {error}.") from None
+
+
+def _check_arguments(
+    runner: Runner, updater: Updater, clip_norm: float | None, max_bad_fraction: float
+) -> None:
+    parameters = updater.parameters()
+    if not parameters:
+        raise InputError("The optimizer has no parameter to train. Give it the model's.")
+    if runner.precision.mixed and any(p.dtype == torch.float16 for p in parameters):
+        raise InputError("Mixed precision keeps the weights in fp32. Call model.float() first.")
+    if clip_norm is not None and not 0 <= clip_norm <= math.inf:
+        raise InputError(f"clip_norm is {clip_norm}. Make it positive, or None for no clipping.")
+    if not 0 <= max_bad_fraction <= 1:
+        raise InputError(f"max_bad_fraction is {max_bad_fraction}. Make it from 0 to 1.")

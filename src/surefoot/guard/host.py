@@ -1,0 +1,37 @@
+"""What the guard needs from the loop that it serves. The engine has its own subclass."""
+
+import logging
+from collections.abc import Hashable
+
+from surefoot.errors import GaveUp
+from surefoot.events import Event, Listener, Thinner
+from surefoot.guard.snapshots import Snapshots
+from surefoot.parallel.group import Group
+
+
+class OutOfRemedies(GaveUp):
+    """All ranks raise it together, so they can still save a checkpoint."""
+
+
+class Diverged(OutOfRemedies):
+    """The weights are at fault."""
+
+
+class Host:
+    snapshots: Snapshots | None = None
+    """By default in memory, or on disk if they would take much of it."""
+
+    def __init__(self, group: Group, listener: Listener | None) -> None:
+        self.group, self._listener, self._thinner = group, listener, Thinner()
+
+    def emit(self, entry: Event) -> None:
+        if self._listener:
+            self._listener(entry)
+        elif self.group.leads and (message := self._thinner(entry)):
+            logging.getLogger("surefoot").warning(message)
+
+    def name(self, example: Hashable) -> str:
+        return f"Example {example!r}"
+
+    def before_giving_up(self, diagnosis: str) -> None:
+        """Called while the weights that failed are still in place."""

@@ -1,0 +1,182 @@
+"""One forward and backward pass: for real, or as an experiment that leaves no trace."""
+
+import math
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from surefoot import allocation
+from surefoot.guard import gradients
+from surefoot.guard.examples import Examples, Members
+from surefoot.guard.precision import Precision
+from surefoot.protocols import Loss
+
+
+class Noise(NamedTuple):
+    """The state of every global generator."""
+
+    python: Any
+    numpy: Any
+    cpu: Tensor
+    cuda: Tensor | None
+
+
+class Piece(NamedTuple):
+    """A micro-batch, with the noise that it ran under and its share of the step's loss."""
+
+    examples: Examples
+    members: Members
+    noise: Noise
+    divisor: float | Tensor = 1.0
+
+    def only(self, members: Members) -> "Piece":
+        return self._replace(members=members)
+
+
+class Trial(NamedTuple):
+    loss: float
+    weight: float
+    grad_norm: float
+    parts: dict[str, float]
+
+    @property
+    def passed(self) -> bool:
+        return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
+
+    @property
+    def mean(self) -> float:
+        return self.loss / self.weight if self.weight else self.loss
+
+
+Buffers = list[tuple[nn.Module, str, Tensor, Tensor]]
+
+
+class Runner:
+    def __init__(
+        self, model: nn.Module, precision: str, rehearse: bool, memory_limit: int | None
+    ) -> None:
+        self._parallel = model if isinstance(model, DistributedDataParallel) else None
+        self.model: nn.Module = self._parallel.module if self._parallel else model
+        self.device = next((p.device for p in self.model.parameters()), torch.device("cpu"))
+        self.precision = Precision(self.model, precision, self.device, rehearse)
+        self.memory_limit = memory_limit if self.device.type == "cpu" else None
+        self.parameters: list[Tensor] = []
+        """Those that are trained. The guard sets them at each step."""
+        self._buffers = [
+            (module, name)
+            for module in self.model.modules()
+            for name in module._buffers
+            if name not in module._non_persistent_buffers_set
+        ]
+        if self.memory_limit:  # OpenMP aborts if it cannot start its threads under the limit
+            torch.ones(torch.get_num_threads() << 16).sum()
+
+    def noise(self) -> Noise:
+        cuda = torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None
+        return Noise(random.getstate(), np.random.get_state(), torch.get_rng_state(), cuda)
+
+    def set_noise(self, noise: Noise) -> None:
+        random.setstate(noise.python)
+        np.random.set_state(noise.numpy)
+        torch.set_rng_state(noise.cpu)
+        if noise.cuda is not None:
+            torch.cuda.set_rng_state(noise.cuda, self.device)
+
+    def buffers(self) -> list[Tensor]:
+        """Those that are part of the model's state, such as running statistics."""
+        found = (module._buffers[name] for module, name in self._buffers)
+        return [buffer for buffer in found if buffer is not None]
+
+    def copy_buffers(self) -> Buffers:
+        found = ((module, name, module._buffers[name]) for module, name in self._buffers)
+        return [(module, name, b, b.detach().clone()) for module, name, b in found if b is not None]
+
+    def restore_buffers(self, copies: Buffers) -> None:
+        for module, name, buffer, content in copies:
+            module._buffers[name] = buffer  # a forward pass may replace one as well as change it
+            buffer.detach().copy_(content)
+
+    @contextmanager
+    def passing(self) -> Iterator[None]:
+        """What a pass runs under. DDP's own exchange is off: it would hang on a failed rank."""
+        if self._parallel:
+            self._parallel.require_forward_param_sync = False
+        alone = self._parallel.no_sync() if self._parallel else nullcontext()
+        with alone, self.precision.both_ways(), allocation.within(self.memory_limit):
+            yield
+
+    def forward(self, examples: Examples, members: Members) -> Loss:
+        try:
+            with self.precision.forward():
+                return examples.loss(members)
+        except ValueError as error:
+            if len(members) > 1 or examples.count == 1 or "than 1 value per" not in str(error):
+                raise
+        # Batch normalisation refuses a lone example, and it is only alone because of the guard.
+        total, weight, parts = self.forward(examples, members.repeat(2))
+        return Loss(total / 2, weight / 2, {name: part / 2 for name, part in parts.items()})
+
+    def backward(self, loss: Loss, divisor: float | Tensor, scale: float) -> None:
+        mean = (loss.total if loss.total.dtype == torch.float64 else loss.total.float()) / divisor
+        (mean if scale == 1 else mean * scale).backward()
+
+    def probe(self, piece: Piece, scale: float | None = 1.0) -> Trial:
+        """Run a piece and undo it. It spoils the gradients. With `scale` None, forward only."""
+        noise, buffers = self.noise(), self.copy_buffers()
+        try:
+            self.set_noise(piece.noise)
+            return self._probe(piece, scale)
+        finally:
+            gradients.clear(self.parameters)
+            self.restore_buffers(buffers)
+            self.set_noise(noise)
+
+    def probe_exactly(self, piece: Piece, scale: float | None = 1.0) -> Trial:
+        with self.precision.exact():
+            return self.probe(piece, scale)
+
+    def fits(self, piece: Piece) -> bool:
+        """Whether there is memory to run it uncut, beside the gradients that are there now."""
+        noise, buffers = self.noise(), self.copy_buffers()
+        try:
+            self._measure(piece, 1.0)
+        except Exception as error:
+            if not allocation.is_allocation_failure(error):
+                raise
+        else:
+            return True
+        finally:
+            self.restore_buffers(buffers)
+            self.set_noise(noise)
+        allocation.recover()
+        return False
+
+    def _probe(self, piece: Piece, scale: float | None) -> Trial:
+        gradients.clear(self.parameters)
+        if len(piece.members) == 1:
+            return allocation.patiently(lambda: self._measure(piece, scale))
+        try:
+            return self._measure(piece, scale)
+        except Exception as error:
+            if not allocation.is_allocation_failure(error):
+                raise
+        allocation.recover()  # fp32 takes more memory than the pass that it checks
+        a, b = (self._probe(piece.only(half), scale) for half in np.array_split(piece.members, 2))
+        parts = {name: a.parts.get(name, 0) + b.parts.get(name, 0) for name in a.parts | b.parts}
+        return Trial(a.loss + b.loss, a.weight + b.weight, a.grad_norm + b.grad_norm, parts)
+
+    def _measure(self, piece: Piece, scale: float | None) -> Trial:
+        with self.passing(), torch.set_grad_enabled(scale is not None):
+            loss = self.forward(piece.examples, piece.members)
+            if scale is not None:
+                self.backward(loss, piece.divisor, scale)
+            size = gradients.norm(gradients.values_of(self.parameters))
+        loss = loss.detached()
+        total, weight, norm, *parts = gradients.read([*loss[:2], size, *loss.parts.values()])
+        return Trial(total, weight, norm, dict(zip(loss.parts, parts, strict=True)))

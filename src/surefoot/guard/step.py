@@ -1,0 +1,303 @@
+"""From a step's gradients to its update: the guard's decisions, in order.
+
+Every rank runs this, and branches only on values that all ranks agreed on.
+"""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+from surefoot.events import incident, notice
+from surefoot.guard import diagnosis, gradients
+from surefoot.guard.attempt import Attempt, Pressure
+from surefoot.guard.equipment import Equipment
+from surefoot.guard.examples import Examples
+from surefoot.guard.history import Snapshot
+from surefoot.guard.host import OutOfRemedies
+from surefoot.guard.ledger import as_id
+from surefoot.guard.totals import Totals, add_up
+from surefoot.guard.trend import LASTING
+
+_MOST_ATTEMPTS = 100
+_MOST_REPEATS = 3
+_SPIKES_IN_A_ROW = 3
+_TOO_LARGE = "too-large", "It does not fit in memory alone, while other examples do"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The figures are means over the examples that were not left out, on all ranks."""
+
+    applied: bool
+    loss: float
+    """NaN if there is nothing to take the mean of. Such a step is never applied."""
+    grad_norm: float
+    """Before clipping."""
+    excluded: list[Hashable]
+    """The ids in this batch that were left out, whenever they were found."""
+    weight: float
+    parts: Mapping[str, float]
+    loss_scale: float
+
+
+class Next(Enum):
+    APPLY = auto()
+    REDO = auto()
+    SKIP = auto()
+
+
+class Step:
+    def __init__(self, kit: Equipment, attempt: Attempt, votes: Sequence[float] = ()) -> None:
+        self._kit, self._attempt, self._group = kit, attempt, kit.host.group
+        self.number, self.votes = kit.steps + 1, list(votes)
+        """`votes` are summed over the ranks on the way."""
+        self._my_votes, self._first_scale = list(votes), kit.scale
+        self._found: dict[Hashable, tuple[str, str, bool]] = {}
+        """Bad examples with code, reason and whether the id lasts. A rollback clears them."""
+        self._remedies: set[str] = set()
+        self._repeats, self._lowering, self._weight_norm = 0, False, 0.0
+        self._seen = self._left_out = 0
+
+    def run(self) -> Outcome:
+        kit, attempt = self._kit, self._attempt
+        for _ in range(_MOST_ATTEMPTS):
+            totals, decision = self._decide()
+            if decision is not Next.REDO:
+                break
+            attempt.scale = kit.scale.value
+            attempt.redo()
+        else:
+            raise OutOfRemedies(
+                f"The step still fails after {_MOST_ATTEMPTS} attempts, each with another remedy."
+            )
+        self._report()
+        if decision is Next.APPLY:
+            self._update(totals)
+        else:
+            attempt.undo()
+            kit.scale = self._first_scale
+        kit.steps = self.number
+        known = totals.finite and totals.weight > 0
+        loss, norm = (totals.loss, totals.grad_norm) if known else (math.nan, math.nan)
+        parts, applied = totals.parts if known else {}, decision is Next.APPLY
+        return Outcome(applied, loss, norm, attempt.left_out(), totals.weight, parts, attempt.scale)
+
+    def _decide(self) -> tuple[Totals, Next]:
+        totals, news = self._add_up()
+        if news and (decision := self._share_pressure()):
+            return totals, decision
+        self._check_share_of_bad()
+        if not totals.finite or not math.isfinite(self._weight_norm):
+            return totals, self._cure(totals)
+        return totals, self._judge(totals) if totals.weight > 0 else Next.SKIP
+
+    def _add_up(self) -> tuple[Totals, bool]:
+        kit, attempt = self._kit, self._attempt
+        counted = [p for p in attempt.parts if self._group.leads or not p.examples.shared]
+        seen = sum(part.examples.count for part in counted)
+        extras: list[Any] = [
+            bool(attempt.pressure) or kit.torn,
+            seen,
+            seen - sum(len(part.kept) for part in counted),
+            kit.weight_norm() / self._group.size if kit.recovery.history.due(self.number) else 0,
+        ]
+        logmax = kit.rule.kind == "logmax"
+        totals = add_up(attempt, self._group, kit.tables, [*extras, *self._my_votes], logmax)
+        news, seen_by_all, left_out, self._weight_norm, *self.votes = totals.extras
+        self._seen, self._left_out = int(seen_by_all), int(left_out)
+        return totals, news > 0
+
+    def _share_pressure(self) -> Next | None:
+        kit, attempt, mine = self._kit, self._attempt, self._attempt.pressure
+        attempt.pressure = Pressure()
+        reports = self._group.gather(
+            {
+                "limit": mine.limit,
+                "failed": mine.failed,
+                "bad": [self._blame(*example, *_TOO_LARGE) for example in mine.too_large],
+                "windowed": [examples.ids[member] for examples, member in mine.windowed],
+                "starved": mine.starved,
+                "torn": kit.torn,
+            }
+        )
+        if any(report["torn"] for report in reports):
+            kit.mend_torn_update(self.number)
+            attempt.rebase()
+            return Next.REDO
+        if any(report["starved"] for report in reports):
+            return self._skip("nothing-fits", "not even one example fits in memory")
+        if limits := [report["limit"] for report in reports if report["limit"]]:
+            kit.cut.shrink(min(limits), max(report["failed"] for report in reports))
+            said = "memory ran out. The same batch ran again in smaller micro-batches."
+            self._say("out-of-memory", said, limit=kit.cut.limit)
+        for name in {kit.host.name(as_id(one)): 0 for r in reports for one in r["windowed"]}:
+            self._say("windowed", f"{name} does not fit in memory whole, and ran in windows.")
+        return Next.REDO if self._exclude(reports) else None
+
+    def _cure(self, totals: Totals) -> Next:
+        """The step is not finite."""
+        kit, recovery = self._kit, self._kit.recovery
+        if self._lowering and math.isfinite(totals.loss) and kit.scale.value > kit.rule.floor:
+            return self._lower_scale()
+        model_fails = recovery.model_fails if recovery.canary else None
+        most_bad = kit.ledger.allowance(kit.max_bad_fraction, self._seen) - self._left_out + 1
+        mine = diagnosis.diagnose(
+            self._attempt, recovery.usual_norm, model_fails, kit.rule.floor, max(1, most_bad)
+        )
+        reports = self._group.gather(
+            vars(mine)
+            | {"bad": [self._blame(*one) for one in mine.bad], "in_company": bool(mine.in_company)}
+        )
+
+        def anywhere(cause: str) -> Any:
+            return next((report[cause] for report in reports if report[cause]), None)
+
+        if evidence := anywhere("diverged"):
+            return self._roll_back(evidence)
+        if anywhere("bad") and not anywhere("any_passed"):
+            return self._skip("nothing-passes", "no example gives a finite loss and gradient")
+        if self._exclude(reports):
+            return Next.REDO
+        if anywhere("in_company"):
+            for piece, groups in mine.in_company:
+                self._attempt.separate(piece, groups)
+            self._remedies.add("fails-in-company")
+            return Next.REDO
+        if anywhere("overflow"):
+            return self._widen([report["overflow"] for report in reports if report["overflow"]])
+        if anywhere("scale_too_high"):
+            return self._lower_scale()
+        self._repeats += 1
+        if self._repeats > _MOST_REPEATS:
+            self._remedies.discard("transient")
+            return self._skip("unrepeatable", "it is not finite, yet each of its pieces is")
+        self._remedies.add("transient")
+        return Next.REDO
+
+    def _judge(self, totals: Totals) -> Next:
+        """The step is finite."""
+        recovery, trend = self._kit.recovery, self._kit.recovery.trend
+        if spike := trend.is_spike(totals.loss, totals.grad_norm, totals.weight):
+            trend.spikes += 1
+        if spike and trend.spikes < _SPIKES_IN_A_ROW:
+            said = (
+                f"loss {totals.loss:.4g} and gradient norm {totals.grad_norm:.4g} are far above "
+                f"any of late (at most {max(trend.losses):.4g} and {trend.largest_norm:.4g})."
+            )
+            self._say("spike", f"{said} The step was skipped.", loss=totals.loss)
+            return Next.SKIP
+        if not spike and (trend.raised < LASTING or totals.loss <= trend.bar):
+            return Next.APPLY
+        jump = f"the loss has risen from {trend.best:.4g} to {totals.loss:.4g} and stayed up"
+        if better := recovery.better_snapshot(self._attempt, totals.loss):
+            return self._roll_back(jump, better)
+        message = f"Step {self.number}: {jump}, but earlier weights do no better. Training goes on."
+        self._kit.host.emit(notice("harder-data", message, step=self.number))
+        trend.accept(totals.loss, totals.grad_norm)
+        return Next.REDO  # the experiment has spoiled the gradients
+
+    def _update(self, totals: Totals) -> None:
+        kit = self._kit
+        kit.recovery.remember(self.number, self._attempt, self._weight_norm, kit.notes())
+        kit.recovery.trend.record(totals.loss, totals.grad_norm, totals.weight)
+        clipping = gradients.clipping(totals.grad_norm, kit.clip_norm)
+        gradients.multiply(totals.gradients, totals.factor * clipping)
+        kit.torn = not kit.updater.step()
+        kit.scale = kit.rule.after_step(kit.scale, totals.largest_gradient)
+        if kit.cut.limit < math.inf and kit.cut.after_step():
+            message = f"Step {self.number}: trying larger micro-batches again."
+            kit.host.emit(notice("grown-back", message, step=self.number, limit=kit.cut.limit))
+        if kit.torn and self._group.size == 1:  # other ranks hear of it in the next step
+            kit.mend_torn_update(self.number)
+
+    def _roll_back(self, evidence: str, target: Snapshot | None = None) -> Next:
+        kit = self._kit
+        self._attempt.undo()
+        kit.take_notes(kit.recovery.roll_back(self.number, evidence, target))
+        self._attempt.rebase()
+        for part in self._attempt.parts:
+            part.kept = kit.ledger.admitted(part.examples)
+        self._found, self._remedies, self._lowering = {}, set(), False
+        self._first_scale = kit.scale
+        return Next.REDO
+
+    def _lower_scale(self) -> Next:
+        self._kit.scale, self._lowering = self._kit.rule.lowered(self._kit.scale), True
+        return Next.REDO
+
+    def _widen(self, overflows: list[Any]) -> Next:
+        precision = self._kit.runner.precision
+        (module, backward, magnitude), _ = overflows[0]
+        added = list(dict.fromkeys(name for _, names in overflows for name in names))
+        precision.in_fp32 = [*precision.in_fp32, *added]
+        what = f"the {'gradient' if backward else 'output'} of {module or 'the model or its loss'}"
+        size = f" (it reaches {magnitude:,.0f})" if math.isfinite(magnitude) else ""
+        cure = ", ".join(added) if all(added) else "the whole step"
+        said = f"{what} is not finite in {precision.name}{size}. From now on, in fp32: {cure}."
+        self._say("overflow", said, module=module, magnitude=magnitude, in_fp32=added)
+        return Next.REDO
+
+    def _blame(self, examples: Examples, member: int, code: str, reason: str) -> list[Any]:
+        """An example without an id goes by its place, which means nothing to another rank."""
+        if examples.named:
+            return [examples.ids[member], code, reason, True]
+        place = self._attempt.exclude_at(examples, member)
+        return [[self._group.rank, place] if self._group.size > 1 else place, code, reason, False]
+
+    def _exclude(self, reports: list[dict[str, Any]]) -> bool:
+        found = {as_id(one): (*rest,) for report in reports for one, *rest in report["bad"]}
+        self._found |= found
+        self._attempt.exclude({one for one, (_, _, named) in found.items() if named})
+        return bool(found)
+
+    def _check_share_of_bad(self) -> None:
+        kit, ledger = self._kit, self._kit.ledger
+        distinct = len(ledger.quarantined) + len(self._found)
+        allowed = ledger.allowance(kit.max_bad_fraction, self._seen)
+        if not self._left_out or (self._left_out <= allowed and distinct <= kit.most_quarantined):
+            return
+        latest = [*ledger.quarantined.items(), *self._found.items()][-3:]
+        raise OutOfRemedies(
+            f"More than {100 * kit.max_bad_fraction:g}% of the examples fail, so the data is wrong "
+            f"as a whole: at least {ledger.left_out + self._left_out:,} of the "
+            f"{ledger.seen + self._seen:,} seen so far. The latest:"
+            + "".join(f"\n  {kit.host.name(one)}: {why[1]}." for one, why in latest)
+            + "\nMend the data or the loss, or raise max_bad_fraction."
+        )
+
+    def _skip(self, code: str, why: str) -> Next:
+        self._remedies.add(code)
+        self._found = {}
+        self._say(code, f"{why}. The step was skipped, and no data is blamed.")
+        return Next.SKIP
+
+    def _report(self) -> None:
+        """Only now is it certain that the model was not to blame."""
+        kit, ledger = self._kit, self._kit.ledger
+        ledger.count_step(self._remedies)
+        ledger.seen, ledger.left_out = ledger.seen + self._seen, ledger.left_out + self._left_out
+        for one, (cause, reason, named) in self._found.items():
+            if named:
+                ledger.quarantined[one] = cause, reason
+            fate = "from now on" if named else "of this step"
+            said = f"{kit.host.name(one)}: {reason}. Left out {fate}."
+            self._say("bad-example", said, id=one, cause=cause, reason=reason)
+        if "transient" in self._remedies:
+            self._say("transient", "it was not finite, and passed when it ran again unchanged.")
+        if "fails-in-company" in self._remedies:
+            said = (
+                "examples fail together that pass apart, which points to padding or batch "
+                "statistics. The step used the pieces that pass, and no data is blamed."
+            )
+            self._say("fails-in-company", said)
+        if (before := self._first_scale.value) > (scale := kit.scale.value):
+            said = (
+                f"gradients overflowed at loss scale {before:,.0f}. It ran again at {scale:,.0f}."
+            )
+            self._say("loss-scale", said, scale=scale)
+
+    def _say(self, code: str, said: str, **fields: Any) -> None:
+        message = f"Step {self.number}: {said}"
+        self._kit.host.emit(incident(code, message, step=self.number, **fields))

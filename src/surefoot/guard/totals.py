@@ -1,0 +1,86 @@
+"""What a step came to, over all ranks. A healthy step reads it with one wait for the device."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surefoot import allocation
+from surefoot.guard import gradients
+from surefoot.guard.attempt import Attempt
+from surefoot.parallel.gradients import sum_gradients
+from surefoot.parallel.group import Group
+
+
+@dataclass(frozen=True)
+class Totals:
+    """The loss, its parts and the gradient's figures are those of the mean over the step."""
+
+    loss: float
+    weight: float
+    parts: dict[str, float]
+    grad_norm: float
+    largest_gradient: float
+    extras: list[float]
+    gradients: list[Tensor]
+    factor: float
+    """What turns `gradients` into those of the mean loss."""
+
+    @property
+    def finite(self) -> bool:
+        return all(map(math.isfinite, (self.loss, self.weight, self.grad_norm)))
+
+
+def add_up(
+    attempt: Attempt,
+    group: Group,
+    tables: set[int],
+    extras: Sequence[float | Tensor],
+    with_largest: bool,
+) -> Totals:
+    """Sum the gradients and `extras` over the ranks. `tables` are the ids of sparse parameters."""
+    parameters, divisor, scale = attempt.runner.parameters, attempt.divisor, attempt.scale
+    parts: dict[str, Any] = {}
+    for loss in attempt.losses:
+        for name, part in loss.parts.items():
+            parts[name] = parts.get(name, 0) + part
+    scalars = [*(_sum([loss[n] for loss in attempt.losses]) for n in (0, 1)), len(parts), *extras]
+    values, dense = allocation.patiently(lambda: gradients.values_of(parameters)), []
+    if group.size > 1:
+        gradients.multiply(values, divisor)  # each rank had its own
+        dense, sparse = ([p for p in parameters if (id(p) in tables) == s] for s in (False, True))
+        scalars, divisor = [*sum_gradients(group, dense, sparse, scalars)], 1.0
+        values = gradients.values_of(parameters)
+    norm = allocation.patiently(lambda: gradients.norm(values))
+    peak = gradients.largest(values) if with_largest else 0.0
+
+    numbers = iter(gradients.read([divisor, norm, peak, *scalars, *parts.values()]))
+    divisor, size, peak, total, weight, has_parts = islice(numbers, 6)
+    agreed = list(islice(numbers, len(extras)))
+    gradients.clear([parameter for parameter in dense if not next(numbers)])  # no rank used them
+    parts = dict(zip(parts, numbers, strict=True))
+    if has_parts and group.size > 1:
+        parts = group.add_counts(parts)
+    mean = 1 / weight if weight > 0 else 0.0
+    factor = divisor / weight / scale if weight > 0 else 0.0
+    return Totals(
+        loss=total * mean,
+        weight=weight,
+        parts={name: part * mean for name, part in parts.items()},
+        grad_norm=size * factor,
+        largest_gradient=peak * factor,
+        extras=agreed,
+        gradients=values,
+        factor=factor,
+    )
+
+
+def _sum(values: list[Any]) -> float | Tensor:
+    if len(values) > 1 and isinstance(values[0], Tensor):
+        return torch.stack([value.reshape(()) for value in values]).sum(dtype=torch.float32)
+    total: float | Tensor = values[0] if len(values) == 1 else sum(values)
+    return total

@@ -1,0 +1,25 @@
+"""Sizes and times as people write them."""
+
+import re
+
+_BYTES = {"": 1, "b": 1} | {
+    f"{prefix}{ending}": base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for ending, base in (("b", 1000), ("", 1000), ("ib", 1024))
+}
+_SECONDS = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+
+
+def _quantity(value: object, units: dict[str, int], wanted: str) -> float:
+    match = re.fullmatch(r"(\d+\.?\d*)\s*([a-z]*)", str(value).strip().lower())
+    if not match or match[2] not in units or not float(match[1]):
+        raise ValueError(f"It should be {wanted}")
+    return float(match[1]) * units[match[2]]
+
+
+def as_bytes(size: object) -> int:
+    return int(_quantity(size, _BYTES, "a size such as 500MB or 20GB"))
+
+
+def as_seconds(time: object) -> float:
+    return _quantity(time, _SECONDS, "a number of steps, or a time such as 30s, 10min or 2h")

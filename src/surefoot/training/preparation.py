@@ -1,0 +1,106 @@
+"""Getting a worker ready to train, without writing anything."""
+
+import math
+import os
+import random
+from typing import NamedTuple
+
+import numpy as np
+import psutil
+import pyarrow as pa
+import torch
+from torch import nn
+
+from surefoot import machine
+from surefoot.checkpoints.store import Store
+from surefoot.data.rows import sizes
+from surefoot.errors import InputError
+from surefoot.guard.cutting import Cut
+from surefoot.parallel.group import Group
+from surefoot.tasks.base import Spec
+from surefoot.tensors import pick_device
+from surefoot.training.evaluation import Scorer
+from surefoot.training.inputs import memory_limit
+from surefoot.training.job import Job
+from surefoot.training.state import State
+from surefoot.training.step import Learner
+
+_BLOCKS_TO_SEARCH = 48  # about 3 MB of rows, from all over the corpus
+
+
+class Prepared(NamedTuple):
+    spec: Spec
+    learner: Learner
+    state: State
+
+
+def set_up(device: str, rank: int) -> torch.device:
+    torch.set_flush_denormal(True)  # arithmetic on numbers below 1e-38 is many times slower
+    return pick_device(device, rank)
+
+
+def prepare(job: Job, group: Group) -> Prepared:
+    store, step = Store(job.folder / "checkpoints"), job.resume_from
+    spec, model = _build(job, store)
+    learner, state = Learner(job, model.to(group.device), group), State.new(job.settings)
+    if step is not None:
+        model.load_state_dict(store.load(step, "model"))
+        learner.optimizer.load_state_dict(store.load(step, "optimizer"))
+        learner.load_state_dict(store.load(step, "guard"))
+        state = State.from_dict(store.load(step, "state"))
+    group.follow_leader([*model.parameters(), *model.buffers()])
+
+    room = [memory_limit(job.settings), group.size]
+    if state.room != room:  # what was learned about memory no longer holds
+        learner.kit.cut, state.room = Cut(), room
+    learner.kit.cut.ceiling = min(learner.kit.cut.ceiling, job.ceiling)
+    # Before any limit is set: a first pass loads code, which cannot survive a failed allocation.
+    rows = job.dev.sample(1)
+    Scorer(learner.task, model, group.device).run(iter([rows.slice(sizes(rows).argmin(), 1)]))
+    machine.release_memory()
+    learner.kit.runner.memory_limit = _share_of_memory(job, group)
+    learner.fit_to_memory(_worst_micro_batch(job, learner))
+    machine.release_memory()
+    return Prepared(spec, learner, state)
+
+
+def _build(job: Job, store: Store) -> tuple[Spec, nn.Module]:
+    task = job.settings.recipe.create()
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(job.settings.seed)
+    if job.resume_from is None:
+        spec = task.describe(job.train)
+        return spec, task.build(spec).train()
+    spec = store.load(job.resume_from, "spec")
+    try:
+        return spec, task.build(spec).train()
+    except InputError:  # the pretrained model is gone, but the run's own has the same shape
+        if not (job.folder / "model").exists():
+            raise
+        return spec, task.load(spec, job.folder / "model").train()
+
+
+def _share_of_memory(job: Job, group: Group) -> int | None:
+    """The resident bytes that this worker may reach: what it has, and its share of what is left."""
+    if group.device.type != "cpu":
+        return None
+    mine = machine.memory_in_use([os.getpid(), *([os.getppid()] if group.leads else [])])
+    in_use, limit = sum(group.gather(mine)), memory_limit(job.settings)
+    if in_use >= limit:
+        raise InputError(
+            f"The memory limit is {limit / 1e6:,.0f} MB, and the processes need "
+            f"{in_use / 1e6:,.0f} MB before they train. Raise memory.limit, or use fewer --workers."
+        )
+    left = min(limit - in_use, psutil.virtual_memory().available)
+    return int(psutil.Process().memory_info().rss + left // group.size)
+
+
+def _worst_micro_batch(job: Job, learner: Learner) -> pa.Table:
+    """The largest examples of a sample, up to the most that one worker would run at once."""
+    train, size = job.train, job.settings.batch.size or 1
+    size = min(size / learner.group.size, learner.micro_batch)
+    examples = max(_BLOCKS_TO_SEARCH / len(train.blocks), 2 * size / train.units) * train.examples
+    rows = learner.task.training_windows(train.sample(math.ceil(examples)))
+    order = np.argsort(-sizes(rows), kind="stable")
+    count = max(1, int(sizes(rows)[order].cumsum().searchsorted(size, "right")))
+    return rows.take(np.append(order[:count], order[-1:] if count < len(order) else order[:0]))

@@ -1,0 +1,94 @@
+"""A run's evaluations: on all ranks, each example once, saying what was left out."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from itertools import takewhile
+from typing import Any
+
+import pyarrow as pa
+from torch import nn
+
+from surefoot.data.corpus import Corpus
+from surefoot.data.rows import RowId
+from surefoot.events import Listener, incident, place
+from surefoot.guard.host import OutOfRemedies
+from surefoot.tasks.base import all_scores
+from surefoot.training.evaluation import Scorer, batches_of
+from surefoot.training.settings import Settings
+from surefoot.training.state import State
+from surefoot.training.step import Learner
+
+
+class DevFails(OutOfRemedies):
+    """Too much of the dev set cannot be scored."""
+
+    rows: pa.Table | None = None
+
+
+class Validator:
+    def __init__(
+        self,
+        settings: Settings,
+        learner: Learner,
+        state: State,
+        emit: Listener,
+        stop_requested: Callable[[], bool],
+    ) -> None:
+        self._settings, self._learner, self._state = settings, learner, state
+        self._emit, self._stop_requested = emit, stop_requested
+
+    def score(self, model: nn.Module, corpus: Corpus) -> dict[str, Any] | None:
+        """None if a stop was requested meanwhile. It runs in fp32, as the saved model does."""
+        learner, task, group = self._learner, self._learner.task, self._learner.group
+        limit: float | None = learner.micro_batch
+        if limit == math.inf:
+            limit = None if task.units_per_worker() else self._settings.batch.size
+        expected = self._settings.guard.max_bad_fraction * corpus.examples
+        most_bad = min(expected + 3 * math.sqrt(expected), corpus.examples - 1)
+        batches = batches_of(corpus, group.rank, group.size, task.padded, limit)
+        scorer = Scorer(
+            task, model, group.device, "fp32", learner.kit.runner.memory_limit, most_bad
+        )
+        scorer.run(takewhile(lambda _: not self._stop_requested(), batches))
+
+        mine = [scorer.counts, scorer.bad, scorer.times_cut, self._stop_requested()]
+        shares, lists, times_cut, stops = zip(*group.gather(mine), strict=True)
+        if any(stops):
+            return None
+        bad = [(tuple(row), code, reason) for some in lists for row, code, reason in some]
+        if len(bad) > most_bad:
+            raise self._too_many(corpus, bad, scorer.first_failure)
+        self._report(corpus, bad, any(times_cut))
+        total: Counter[str] = Counter()
+        for share in shares:
+            total.update(share)
+        return all_scores(task, total) | {"excluded": len(bad)}
+
+    def _report(self, corpus: Corpus, bad: list[tuple[RowId, str, str]], was_cut: bool) -> None:
+        state, step = self._state, self._state.step
+        if was_cut:
+            message = (
+                f"Step {step}: memory ran out in evaluation, which went on in smaller batches."
+            )
+            self._emit(incident("out-of-memory", message, step=step))
+        known = {tuple(row) for row, _, _ in state.unscored}
+        for row, cause, reason in bad:
+            if row not in known:
+                state.unscored.append((row, cause, reason))
+                problem = corpus.problem("dev", row, cause, reason)
+                message = f"Step {step}: {place(problem)}: {reason}. Left out of the dev scores."
+                about = {"id": problem["id"], "cause": cause, "reason": reason, "problem": problem}
+                self._emit(incident("bad-example", message, step=step, **about))
+
+    def _too_many(
+        self, corpus: Corpus, bad: list[tuple[RowId, str, str]], rows: pa.Table | None
+    ) -> DevFails:
+        error = DevFails(
+            f"At least {len(bad):,} of the {corpus.examples:,} dev examples cannot be scored, "
+            "so the dev data or the model is wrong as a whole. The first:"
+            + "".join(f"\n  {place(corpus.problem('dev', *one))}: {one[2]}." for one in bad[:3])
+            + "\nMend the data, or raise guard.max_bad_fraction."
+        )
+        error.rows = rows
+        return error

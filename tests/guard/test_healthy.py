@@ -1,0 +1,140 @@
+import copy
+import json
+import pickle
+from collections import UserDict, namedtuple
+
+import pytest
+import torch
+from torch import nn
+
+import surefoot
+from loops import Loop, assert_same, batches, data, distance, gradient, network, squared_error
+from surefoot.guard.examples import Examples
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD])
+@pytest.mark.parametrize("size", [2, 32])
+def test_a_healthy_run_has_the_bits_of_a_plain_loop(seed, kind, size):
+    def schedule(step):
+        return min(1, (step + 1) / 20)
+
+    model = network(nn.BatchNorm1d(32), nn.Dropout(0.1), seed=seed)
+    plain = Loop(copy.deepcopy(model), schedule=schedule, kind=kind)
+    guarded = Loop(model, schedule=schedule, kind=kind, clip_norm=1.0)
+    torch.manual_seed(seed)
+    for _, batch in batches(data(200 * size, seed), size):
+        plain.optimizer.zero_grad()
+        total, weight = plain.loss_fn(batch)
+        (total / weight).backward()
+        norm = nn.utils.clip_grad_norm_(plain.model.parameters(), 1.0)
+        plain.optimizer.step()
+        plain.scheduler.step()
+    torch.manual_seed(seed)
+    calls = []
+    model.register_forward_hook(lambda *_: calls.append(1))
+    outcomes = [guarded.step(*batch) for batch in batches(data(200 * size, seed), size)]
+    assert_same(guarded.state(), plain.state())
+    assert (guarded.events, len(calls)) == ([], 200)
+    assert outcomes[-1].grad_norm == pytest.approx(norm.item())
+    assert outcomes[-1].loss == pytest.approx(total.item() / weight)
+
+
+def test_accumulation_is_weighted_and_parts_are_reported():
+    whole, parts = Loop(), Loop()
+
+    def with_parts(batch):
+        total, weight = parts.loss_fn(batch)
+        return surefoot.Loss(total, torch.tensor(weight), {"twice": 2 * total})
+
+    columns = data(32)
+    expected = whole.guard.step(columns, whole.loss_fn)
+    for start, end in (0, 3), (3, 3), (3, 32):
+        parts.guard.accumulate([column[start:end] for column in columns], with_parts)
+    outcome = parts.guard.apply()
+    assert distance(gradient(parts.model), gradient(whole.model)) < 1e-6
+    assert (outcome.weight, outcome.loss) == (32, pytest.approx(expected.loss))
+    assert outcome.parts == {"twice": pytest.approx(2 * expected.loss)}
+    assert not parts.guard.apply().applied
+
+
+def test_sparse_gradients_are_clipped_and_several_optimizers_step():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(50, 4, sparse=True), nn.Linear(4, 1))
+    plain, rows = copy.deepcopy(model), torch.tensor([3, 3, 7, 40])
+    optimizers = [torch.optim.SGD(layer.parameters(), lr=1) for layer in model]
+    guard = surefoot.Guard(model, optimizers, clip_norm=0.01)
+    guard.step(rows, lambda batch: (model(batch).square().sum(), len(batch)))
+    plain[0].sparse = False
+    plain(rows).square().mean().backward()
+    nn.utils.clip_grad_norm_(plain.parameters(), 0.01)
+    torch.optim.SGD(plain.parameters(), lr=1).step()
+    assert model[0].weight.grad.is_sparse
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+
+
+def test_a_bug_is_raised_as_it_is_once_and_leaves_no_trace():
+    loop, calls = Loop(network(nn.BatchNorm1d(32))), []
+    loop.train(2)
+    before = loop.state()
+
+    def buggy(batch):
+        calls.append(loop.loss_fn(batch))
+        raise RuntimeError("mat1 and mat2 shapes cannot be multiplied")
+
+    loop.guard.accumulate(data(8), loop.loss_fn)
+    with pytest.raises(RuntimeError, match="mat1 and mat2"):
+        loop.guard.accumulate(data(8), buggy)
+    assert_same(loop.state(), before)
+    assert (len(calls), loop.events, loop.guard.apply().applied) == (1, [], False)
+
+
+def test_the_state_is_json_and_the_model_stays_plain():
+    loop = Loop(precision="fp16")
+    loop.train(3)
+    other = Loop(precision="fp16")
+    other.guard.load_state_dict(json.loads(json.dumps(loop.guard.state_dict())))
+    assert other.guard.state_dict() == loop.guard.state_dict()
+    assert other.guard.loss_scale < 2**24
+    assert pickle.loads(pickle.dumps(loop.model))(data(2)[0]).dtype == torch.float32
+
+
+Pair = namedtuple("Pair", "x names")
+X = torch.arange(4)
+
+
+@pytest.mark.parametrize(
+    ("batch", "expected"),
+    [
+        (X, X[[1, 3]]),
+        ([X, X * 2], [X[[1, 3]], X[[1, 3]] * 2]),
+        (Pair(X, list("abcd")), Pair(X[[1, 3]], ["b", "d"])),
+        ({"in": {"x": X}, "mode": "ctc"}, {"in": {"x": X[[1, 3]]}, "mode": "ctc"}),
+        (UserDict(x=X), UserDict(x=X[[1, 3]])),
+        (list("abcd"), ["b", "d"]),
+        ([{"x": X}, {"y": 1}, {"x": X}, {"y": 2}], [{"y": 1}, {"y": 2}]),
+    ],
+)
+def test_each_form_of_batch_is_cut_into_the_same_form(batch, expected):
+    part = Examples(batch, None).copied(X.numpy()[[1, 3]]).batch
+    assert (type(part), repr(part)) == (type(expected), repr(expected))
+
+
+@pytest.mark.parametrize(
+    ("options", "step", "said"),
+    [
+        ({"precision": "fp8"}, {}, "The choices are: bf16"),
+        ({"loss_scale": "dynamic"}, {}, "backoff, logmax or a positive number"),
+        ({"memory_limit": "lots"}, {}, "such as 500MB"),
+        ({"clip_norm": -1}, {}, "clip_norm is -1"),
+        ({}, {"ids": [1]}, "1 ids for 4 examples"),
+        ({}, {"batch": (X, X[:2])}, r"differ in length: \[2, 4\]. Pass split="),
+        ({}, {"batch": object()}, "Pass split="),
+        ({}, {"loss_fn": lambda _: torch.ones(())}, "returned a Tensor"),
+    ],
+)
+def test_a_wrong_argument_says_the_way_out(options, step, said):
+    model = network()
+    with pytest.raises(surefoot.InputError, match=said):
+        guard = surefoot.Guard(model, torch.optim.SGD(model.parameters(), 1), **options)
+        guard.step(**{"batch": data(4), "loss_fn": squared_error(model)} | step)

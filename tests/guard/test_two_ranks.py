@@ -1,0 +1,59 @@
+"""A model in DDP on two processes, where only rank 1 has the fault, against one healthy process."""
+
+import sys
+
+import pytest
+import torch
+
+import two_ranks
+from loops import distance
+from surefoot.processes import Crew
+
+
+@pytest.fixture(scope="module")
+def crew(tmp_path_factory):
+    with Crew(2) as crew:
+        meeting_place = tmp_path_factory.mktemp("ranks") / "meeting"
+        on_both(crew, two_ranks.join, meeting_place)
+        yield crew
+
+
+def on_both(crew, function, *arguments):
+    for rank in range(2):
+        crew.call(rank, function, rank, *arguments)
+    messages = [crew.receive(timeout=120) for _ in range(2)]
+    assert all(messages), "a rank hangs"
+    return [message.body for message in sorted(messages, key=lambda message: message.member)]
+
+
+@pytest.mark.parametrize(
+    ("fault", "codes", "weight", "tolerance"),
+    [
+        ("none", [], 32, 1e-5),
+        ("empty", [], 16, 1e-5),
+        ("bad-loss", ["bad-example"], 31, 1e-5),
+        ("bad-gradient", ["bad-example"], 31, 1e-5),
+        ("transient", ["transient"], 32, 1e-5),
+        ("company", ["fails-in-company"], 32, 1e-5),
+        ("memory-forward", ["out-of-memory"], 32, 1e-5),
+        ("memory-backward", ["out-of-memory"], 32, 1e-5),
+        ("too-large", ["bad-example"], 31, 1e-5),
+        ("scale", ["loss-scale"], 32, 5e-3),
+        ("overflow", ["overflow"], 32, 5e-3),
+        ("nan-weights", ["diverged"], 32, 1e-5),
+        ("spike", ["spike"], 32, None),
+        ("jump", ["spike", "spike", "diverged"], 32, 1e-5),
+        ("torn", ["out-of-memory"], 32, 1e-5),
+    ],
+)
+def test_a_fault_on_one_rank_is_cured_on_both(crew, fault, codes, weight, tolerance):
+    if sys.platform != "linux" and ("memory" in fault or fault == "too-large"):
+        pytest.skip("needs Linux's resource limits")
+    first, second = on_both(crew, two_ranks.run, fault)
+    assert [code for code in first["codes"] if code != "loss-scale" or fault == "scale"] == codes
+    assert first["weight"] == weight
+    for key in "codes", "weights", "guard":
+        assert first[key] == second[key]
+    assert first["quarantined"] == ([20] if weight == 31 else [])
+    if tolerance:
+        assert distance(torch.tensor(first["gradient"]), torch.tensor(first["plain"])) < tolerance

@@ -1,0 +1,42 @@
+"""A document that does not fit in memory whole."""
+
+import sys
+
+import pytest
+import torch
+
+from helpers import cached, write_jsonl
+from loops import address_space
+from surefoot.parallel.group import Group
+from surefoot.tasks.tagging.task import Tagging
+from surefoot.training.evaluation import Scorer
+from surefoot.training.job import Job
+from surefoot.training.settings import Settings
+from surefoot.training.step import Learner
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's resource limits")
+
+
+def test_it_is_trained_on_and_scored_in_windows(tmp_path):
+    lengths = [6, 100, 8]
+    rows = [{"tokens": ["a", "B"] * (n // 2), "tags": ["O", "B-X"] * (n // 2)} for n in lengths]
+    corpus = cached([write_jsonl(tmp_path / "a.jsonl", rows)], tmp_path / "cache")
+    task, rows, said = Tagging(), corpus.read([0]), []
+    model = task.build(task.describe(corpus))
+    settings = Settings().updated(task.defaults(corpus))
+    learner = Learner(Job(settings, corpus, corpus, tmp_path), model, Group())
+    learner.host.listener = said.append
+    learner.train_on(rows, 1, [])
+    whole = Scorer(task, model, torch.device("cpu")).run(iter([rows]))
+
+    def eat(_, inputs):
+        torch.empty(len(inputs[0]) * 30 << 20, dtype=torch.uint8)
+
+    model.register_forward_pre_hook(eat)
+    with address_space(1200):
+        outcome, _ = learner.train_on(rows, 0, [])
+        windowed = Scorer(task, model, torch.device("cpu")).run(iter([rows]))
+    assert (outcome.applied, outcome.weight, outcome.excluded) == (True, 114, [])
+    assert any("a.jsonl:2 does not fit in memory whole" in entry["message"] for entry in said)
+    assert not windowed.bad
+    assert [windowed.counts[key] for key in ("examples", "weight")] == [3, whole.counts["weight"]]

@@ -1,0 +1,91 @@
+"""What each of two processes runs for tests/guard/test_two_ranks.py."""
+
+import copy
+import math
+from contextlib import nullcontext
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import loops
+from surefoot.parallel.group import Group
+
+FAULTY = 20  # in rank 1's half
+
+
+def join(rank, meeting_place):
+    Group.join(rank, 2, torch.device("cpu"), meeting_place)
+
+
+def run(rank, fault):
+    hungry = loops.Hungry(0, backward=fault == "memory-backward")
+    model = loops.network(hungry, nn.LayerNorm(32))
+    precision = "fp16" if fault in ("scale", "overflow") else "fp32"
+    scale = 2**17 if fault == "scale" else 4096
+    loop = loops.Loop(DistributedDataParallel(model), precision=precision, loss_scale=scale)
+    mine = slice(16 * rank, 16 * rank + 16)
+    for _, batch in loops.batches(loops.data(32 * 40)):
+        loop.step(None, [column[mine] for column in batch])
+
+    x, y, flags = columns = loops.data(32, seed=7)
+    kept, limit = torch.ones(32, dtype=torch.bool), nullcontext()
+    if fault in ("bad-loss", "bad-gradient", "too-large"):
+        kept[FAULTY] = False
+        flags[FAULTY] = {"bad-loss": loops.BAD_LOSS, "bad-gradient": loops.BAD_GRADIENT}.get(
+            fault, 9
+        )
+    if fault == "empty":
+        kept[16:], mine = False, slice(0, 0 if rank else 16)
+    if fault == "overflow":
+        x[FAULTY] *= 1e5
+    if fault == "scale":
+        y[FAULTY] = 6
+    if fault == "spike":
+        y[FAULTY] = 1000
+    if rank:
+        limit = plant(fault, loop, model, hungry)
+
+    seen, known = [], len(loop.events)
+    loop.optimizer.register_step_pre_hook(lambda *_: seen.append(copy.deepcopy(model.state_dict())))
+    with limit:
+        for _ in range({"jump": 3, "torn": 2}.get(fault, 1)):
+            outcome = loop.step(range(32)[mine], [column[mine] for column in columns])
+
+    plain = loops.network(nn.Identity(), nn.LayerNorm(32))
+    plain.load_state_dict(seen[-1] if seen else model.state_dict())
+    total, weight = loops.squared_error(plain)([column[kept] for column in columns])
+    (total / weight).backward()
+    return {
+        "codes": loop.codes()[known:],
+        "weight": outcome.weight,
+        "quarantined": list(loop.guard.quarantined),
+        "guard": loop.guard.state_dict(),
+        "weights": [parameter.tolist() for parameter in model.parameters()],
+        "gradient": loops.gradient(model).tolist() if outcome.applied else None,
+        "plain": loops.gradient(plain).tolist(),
+    }
+
+
+def plant(fault, loop, model, hungry):
+    healthy, once = loop.loss_fn, iter([True])
+
+    def loss_fn(batch):
+        total, weight = healthy(batch)
+        if fault == "too-large" and (batch[2] == 9).any():
+            torch.empty(4000 << 20, dtype=torch.uint8)
+        failing = weight > 4 if fault == "company" else fault == "transient" and next(once, False)
+        return total * math.nan if failing else total, weight
+
+    def run_short(*_):
+        torch.empty(next(once, 0) << 50, dtype=torch.uint8)
+
+    loop.loss_fn = loss_fn
+    if fault == "nan-weights":
+        model[0].weight.data[0, 0] = math.nan
+    if fault == "jump":
+        model[-1].weight.data *= 30
+    if fault == "torn":
+        loop.optimizer.register_step_post_hook(run_short)
+    hungry.megabytes = 200 * fault.startswith("memory")
+    return loops.address_space(1000) if "memory" in fault or fault == "too-large" else nullcontext()
