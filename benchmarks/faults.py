@@ -1,4 +1,4 @@
-"""Every fault in the guard's tables, under `surefoot train`, the transformers Trainer and Lightning.
+"""Every fault in the guard's tables, under Surefoot, the transformers Trainer and Lightning.
 
 All train the task in tests/faulty.py under a real address-space limit. With two workers, only one
 has the fault. A run is judged by the dev loss of its last weights, over the same trainer's in a

@@ -1,4 +1,4 @@
-"""`surefoot.Guard` in ordinary loops: healthy runs, bad examples, memory, divergence and its cost."""
+"""`surefoot.Guard` in ordinary loops: healthy runs, bad examples, memory, divergence, cost."""
 
 import copy
 import itertools
@@ -143,7 +143,7 @@ def divergence(data, kind, fault, seed, steps=400):
     options, damage = FAULTS[fault]
     run = Run(data, kind, seed, steps, **options)
     for step, (ids, batch) in enumerate(data.batches(steps, 16, seed)):
-        if damage and step == 0.55 * steps:
+        if damage and step == 220:
             with torch.no_grad():
                 damage(run.model)
         run.guard.step(batch, run.model.loss, ids=ids)

@@ -67,7 +67,7 @@ def predict(folder):
 
 def main():
     arguments = parser(__doc__)
-    arguments.add_argument("--rows", type=int, default=3_000_000)
+    arguments.add_argument("--rows", type=int, default=1_700_000)
     arguments.add_argument("--repeats", type=int, default=3)
     args = arguments.parse_args()
     results, folder = Results(args.work / "speed.json"), args.work / "speed"

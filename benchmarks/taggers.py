@@ -22,12 +22,10 @@ class Tagger(nn.Module):
         if kind == "lstm":
             self.body = nn.LSTM(width, width // 2, batch_first=True, bidirectional=True)
         elif kind == "convolution":
-            block = lambda: [
-                nn.Conv1d(width, width, 3, padding=1),
-                nn.BatchNorm1d(width),
-                nn.ReLU(),
-            ]
-            self.body = nn.Sequential(*block(), *block())
+            self.body = nn.Sequential()
+            for _ in range(2):
+                layer = nn.Conv1d(width, width, 3, padding=1)
+                self.body.extend([layer, nn.BatchNorm1d(width), nn.ReLU()])
         else:
             self.places = nn.Parameter(torch.randn(LONGEST, width) / 10)
             self.body = nn.TransformerEncoderLayer(width, 4, 2 * width, dropout, batch_first=True)

@@ -22,8 +22,15 @@ def rows(count, seed=0, **faults):
     ]
 
 
+def on_last_rank():
+    return not distributed.is_initialized() or distributed.get_rank() == 1
+
+
 class Faulty(surefoot.Task):
-    """`event` happens on the last rank, at its `at`th training pass: once if `marker` is a path."""
+    """Only the last rank needs `megabytes` an example, dies past `fatal_size`, and has `event`.
+
+    The event comes at its `at`th training pass: once if `marker` is a path, else from then on.
+    """
 
     def __init__(
         self,
@@ -32,11 +39,13 @@ class Faulty(surefoot.Task):
         marker: str = "",
         megabytes: int = 0,
         fatal_size: int = 0,
+        touch: bool = False,
         gain: float = 1,
         dropout: float = 0,
     ):
         self.event, self.at, self.marker, self.gain = event, at, marker, gain
         self.megabytes, self.fatal_size, self.dropout = megabytes, fatal_size, dropout
+        self.touch = touch
 
     def cache_key(self):
         return "faulty"
@@ -61,22 +70,25 @@ class Faulty(surefoot.Task):
         x, y, faults = batch
         codes = {"loss": loops.BAD_LOSS, "gradient": loops.BAD_GRADIENT}
         flags = torch.tensor([codes.get(fault, 0) for fault in faults])
-        y = torch.tensor(y)[:, None] * (300 if "spike" in faults else 1)
-        megabytes = self.megabytes * len(x) + 4000 * ("huge" in faults)
-        held = torch.ones(megabytes << 20, dtype=torch.uint8)
-        if self.fatal_size and len(x) > self.fatal_size:
-            os.kill(os.getpid(), signal.SIGKILL)
+        x = torch.tensor(x) * torch.tensor([[1e5 if fault == "loud" else 1] for fault in faults])
+        y = torch.tensor(y)[:, None] * torch.tensor([[300 if f == "spike" else 1] for f in faults])
+        held = self.allocate(len(x), "huge" in faults)
         factor = self.happen(model) if model.training else 1
-        total, weight = loops.squared_error(model)((torch.tensor(x), y, flags))
+        total, weight = loops.squared_error(model)((x, y, flags))
         if "shy" in faults and len(x) > 1:
             factor = math.nan
         del held
         return surefoot.Loss(total * factor, weight, {"squares": total})
 
+    def allocate(self, examples, huge):
+        if on_last_rank() and 0 < self.fatal_size < examples:
+            os.kill(os.getpid(), signal.SIGKILL)
+        megabytes = self.megabytes * examples * on_last_rank() + 20_000 * huge
+        return (torch.ones if self.touch else torch.empty)(megabytes << 20, dtype=torch.uint8)
+
     def happen(self, model):
         model.passes += 1
-        last = not distributed.is_initialized() or distributed.get_rank() == 1
-        if not self.event or not last or model.passes < self.at:
+        if not self.event or not on_last_rank() or model.passes < self.at:
             return 1
         if self.marker:
             if Path(self.marker).exists():

@@ -97,7 +97,7 @@ def test_a_memory_limit_holds_and_changes_no_weight(train, run, tmp_path):
     settings = {"optim.name": "sgd", "train.steps": 4, "train.eval_every": 4}
     dev = faulty.rows(101, seed=1)
     free = train(settings, dev=dev, out=tmp_path / "free")
-    limited = settings | {"options.megabytes": 30, "memory.limit": "1200MB"}
+    limited = settings | {"options.megabytes": 30, "options.touch": True, "memory.limit": "1200MB"}
     summary = train(limited, dev=[*dev, *faulty.rows(1, huge=[0])], workers=2)
     (cut,) = [e for e in events(run, "notice") if e["code"] == "micro-batch"]
     assert 1 < cut["limit"] < 16

@@ -58,9 +58,10 @@ class Attempt:
     def __init__(self, runner: Runner, cut: Cut, scale: float, control: Piece | None) -> None:
         self.runner, self.cut, self.scale, self._control = runner, replace(cut), scale, control
         self.parts: list[Part] = []
-        self.pressure = Pressure()
+        self.pressure, self._undone = Pressure(), False
         self._first_limit, self._pauses = cut.limit, iter(allocation.PAUSES)
-        self._buffers = allocation.patiently(runner.copy_buffers)
+        self._buffers = allocation.patiently(lambda: runner.copy_buffers(runner.step_buffers))
+        runner.step_buffers = self._buffers
         self._start_over()
 
     def add(self, examples: Examples, kept: Members) -> None:
@@ -73,6 +74,7 @@ class Attempt:
 
     def undo(self) -> None:
         self.runner.restore_buffers(self._buffers)
+        self._undone = True
         self._start_over()
 
     def rebase(self) -> None:
@@ -146,7 +148,8 @@ class Attempt:
 
     def _run(self) -> None:
         while self._done < len(self.parts) and not self.pressure.starved:
-            self.runner.set_noise(self.parts[self._done].noise)
+            if self._undone:
+                self.runner.set_noise(self.parts[self._done].noise)
             plan = list(self._plan(self.parts[self._done]))
             self._done += 1
             for part, members in plan:

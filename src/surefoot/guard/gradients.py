@@ -31,7 +31,14 @@ def clear(parameters: Iterable[Tensor]) -> None:
 
 def norm(tensors: Sequence[Tensor], order: float = 2) -> Tensor:
     """It is not finite if any value is not, or is too large to square."""
-    return torch.nn.utils.get_total_norm(tensors, order)
+    if not tensors:
+        return torch.zeros(())
+    with torch.no_grad():
+        norms = torch._foreach_norm(list(tensors), order)
+        if not norms[0].is_cpu or not norms[-1].is_cpu:  # a model may span devices
+            norms = tuple(one.to(norms[0].device) for one in norms)
+        total: Tensor = torch.linalg.vector_norm(torch.stack(norms), order)
+    return total
 
 
 def largest(tensors: Sequence[Tensor]) -> Tensor:

@@ -31,6 +31,7 @@ class Snapshot:
     slot: int
     step: int
     rate: float
+    """That of the step before it."""
     weight_norm: float
     notes: Any
     """The guard's own state at the time."""
@@ -50,7 +51,7 @@ class History:
         self._kept: list[Snapshot] = []
         self._unwritten: set[int] = set()
         self._since = 0
-        self._interval = 16 if sum(p.nbytes for p in updater.parameters()) < _SMALL else 32
+        self._interval = 16 if sum(p.nbytes for p in updater.parameters()) < _SMALL else 64
 
     @property
     def newest(self) -> Snapshot | None:
@@ -58,7 +59,7 @@ class History:
 
     def due(self, step: int) -> bool:
         """Often at first, when a run is most likely to diverge and has least to lose."""
-        if not self._kept:
+        if not self._kept or self._updater.leaps():
             return True
         last = self._kept[-1].step
         return step - self._since >= max(4, min(last, self._interval), min(last // 16, 500))
@@ -72,7 +73,7 @@ class History:
             states = [(key, *tree_flatten(state)) for key, state in optimizer.state.items()]
             tensors += [leaf for _, leaves, _ in states for leaf in leaves if _is_stored(leaf)]
             layout.append([(key, [*map(_outline, leaves)], tree) for key, leaves, tree in states])
-        rate = self._updater.rate()
+        rate = self._updater.last_rate or self._updater.rate()
         snapshot = Snapshot(slot, step, rate, weight_norm, copy.deepcopy(notes), weights, layout)
         self._kept, self._since = [*self._kept[-1:], snapshot], step
         return self._write(slot, tensors)

@@ -33,5 +33,9 @@ class Host:
     def name(self, example: Hashable) -> str:
         return f"Example {example!r}"
 
+    def fall_back_to_known_rates(self) -> str | None:
+        """Take rates that are known to suit the model, if there are far lower ones. Says which."""
+        return None
+
     def before_giving_up(self, diagnosis: str) -> None:
         """Called while the weights that failed are still in place."""

@@ -1,10 +1,10 @@
 """One forward and backward pass: for real, or as an experiment that leaves no trace."""
 
 import math
-import random
+import operator
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
+from contextlib import contextmanager, nullcontext, suppress
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,10 +19,8 @@ from surefoot.protocols import Loss
 
 
 class Noise(NamedTuple):
-    """The state of every global generator."""
+    """The state of torch's generators."""
 
-    python: Any
-    numpy: Any
     cpu: Tensor
     cuda: Tensor | None
 
@@ -54,7 +52,11 @@ class Trial(NamedTuple):
         return self.loss / self.weight if self.weight else self.loss
 
 
-Buffers = list[tuple[nn.Module, str, Tensor, Tensor]]
+class Buffers(NamedTuple):
+    """Each buffer, since a forward pass may replace one, and a copy, since it may change one."""
+
+    tensors: list[Tensor | None]
+    contents: list[Tensor]
 
 
 class Runner:
@@ -68,6 +70,8 @@ class Runner:
         self.memory_limit = memory_limit if self.device.type == "cpu" else None
         self.parameters: list[Tensor] = []
         """Those that are trained. The guard sets them at each step."""
+        self.step_buffers: Buffers | None = None
+        """As they were when the step began."""
         self._buffers = [
             (module, name)
             for module in self.model.modules()
@@ -79,11 +83,9 @@ class Runner:
 
     def noise(self) -> Noise:
         cuda = torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None
-        return Noise(random.getstate(), np.random.get_state(), torch.get_rng_state(), cuda)
+        return Noise(torch.get_rng_state(), cuda)
 
     def set_noise(self, noise: Noise) -> None:
-        random.setstate(noise.python)
-        np.random.set_state(noise.numpy)
         torch.set_rng_state(noise.cpu)
         if noise.cuda is not None:
             torch.cuda.set_rng_state(noise.cuda, self.device)
@@ -93,13 +95,21 @@ class Runner:
         found = (module._buffers[name] for module, name in self._buffers)
         return [buffer for buffer in found if buffer is not None]
 
-    def copy_buffers(self) -> Buffers:
-        found = ((module, name, module._buffers[name]) for module, name in self._buffers)
-        return [(module, name, b, b.detach().clone()) for module, name, b in found if b is not None]
+    def copy_buffers(self, spare: Buffers | None = None) -> Buffers:
+        """`spare` is an earlier copy, whose memory can be used again."""
+        tensors = [module._buffers[name] for module, name in self._buffers]
+        present = [buffer for buffer in tensors if buffer is not None]
+        if present and spare and all(map(operator.is_, tensors, spare.tensors)):
+            with torch.no_grad(), suppress(RuntimeError):  # one has been resized in place
+                torch._foreach_copy_(spare.contents, present)
+                return spare
+        return Buffers(tensors, [buffer.detach().clone() for buffer in present])
 
     def restore_buffers(self, copies: Buffers) -> None:
-        for module, name, buffer, content in copies:
-            module._buffers[name] = buffer  # a forward pass may replace one as well as change it
+        for (module, name), buffer in zip(self._buffers, copies.tensors, strict=True):
+            module._buffers[name] = buffer
+        for buffer, content in zip(self.buffers(), copies.contents, strict=True):
+            buffer.data = buffer.data if buffer.shape == content.shape else content.clone()
             buffer.detach().copy_(content)
 
     @contextmanager

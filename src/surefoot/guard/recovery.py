@@ -101,13 +101,15 @@ class Recovery:
         again = usable[-1].step == self._went_back_to
         target = usable[0] if again else target or usable[-1]
         share = self._safer_share(step, target)
-        self._updater.lower(share, for_good=share != _GENTLY)
+        if share == _GENTLY or not (change := self._host.fall_back_to_known_rates()):
+            self._updater.lower(share, for_good=share != _GENTLY)
+            change = f"the rate held to {share:.2g} of what it had reached"
         self.rollbacks, self._went_back_to = [*self.rollbacks, step], target.step
         message = (
             f"Step {step}: the model has diverged: {evidence}. Rolled back to before step "
-            f"{target.step}, with the rate held to {share:.2g} of what it had reached."
+            f"{target.step}, with {change}."
         )
-        self._host.emit(incident("diverged", message, step=step, back_to=target.step, share=share))
+        self._host.emit(incident("diverged", message, step=step, back_to=target.step))
         return self.restore(step, target)
 
     def restore(self, step: int, target: Snapshot) -> Any:
@@ -124,4 +126,9 @@ class Recovery:
             return _GENTLY
         if rise < 1.05:
             return 1 / 4
-        return min(1 / 8, 1 / rise) if target.step > 1 and target.rate else 1 / 8
+        if target.step >= _PROVEN_STEPS and rise > 8:  # it leapt from a rate that was fine
+            return 1 / rise
+        if not self._updater.adaptive:  # SGD does best just under the rate at which it blows up
+            return max(1 / 8, min(1 / 3, 1 / rise))
+        # An adaptive optimizer is harmed long before the loss shows it.
+        return max(1 / 64, min(1 / 8, 1 / rise / 4))

@@ -30,8 +30,8 @@ class InMemory:
         if [(c.shape, c.dtype) for c in copies] != [(t.shape, t.dtype) for t in tensors]:
             del copies
             copies = [torch.empty(t.shape, dtype=t.dtype, pin_memory=t.is_cuda) for t in tensors]
-        for copy, tensor in zip(copies, tensors, strict=True):
-            copy.copy_(tensor.detach(), non_blocking=True)
+        with torch.no_grad():
+            torch._foreach_copy_(copies, list(tensors), non_blocking=True)
         self._slots[slot] = copies
 
     def read(self, slot: int, tensors: Sequence[Tensor]) -> None:

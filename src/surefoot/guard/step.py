@@ -18,7 +18,6 @@ from surefoot.guard.history import Snapshot
 from surefoot.guard.host import OutOfRemedies
 from surefoot.guard.ledger import as_id
 from surefoot.guard.totals import Totals, add_up
-from surefoot.guard.trend import LASTING
 
 _MOST_ATTEMPTS = 100
 _MOST_REPEATS = 3
@@ -188,7 +187,7 @@ class Step:
             )
             self._say("spike", f"{said} The step was skipped.", loss=totals.loss)
             return Next.SKIP
-        if not spike and (trend.raised < LASTING or totals.loss <= trend.bar):
+        if not spike and not trend.has_jumped(totals.loss):
             return Next.APPLY
         jump = f"the loss has risen from {trend.best:.4g} to {totals.loss:.4g} and stayed up"
         if better := recovery.better_snapshot(self._attempt, totals.loss):

@@ -11,8 +11,7 @@ from statistics import median
 _RECENT = 32  # steps that a spike has to stand out from
 _SMOOTHED = 16  # steps in the median that is the loss's level
 _FEWEST = 8
-LASTING = 12
-"""Steps for which the level has to stay up."""
+_LASTING, _LASTING_LEAP = 12, 3
 
 
 @dataclass
@@ -29,6 +28,8 @@ class Trend:
     """In a row."""
     raised: int = 0
     """Steps in a row with the level above the bar."""
+    leapt: int = 0
+    """Steps in a row that are no spikes, yet have twice the loss of any just before them."""
 
     def is_spike(self, loss: float, norm: float, weight: float) -> bool:
         if len(self.losses) < _FEWEST:
@@ -50,19 +51,26 @@ class Trend:
         share = min(size, max(0.3 * gained, 0.25 * size))
         return self.best + max(3 * self.spread, 0.03 * gained, share)
 
+    def has_jumped(self, loss: float) -> bool:
+        """Whether the loss has been up for long enough, and still is."""
+        return (self.raised >= _LASTING or self.leapt >= _LASTING_LEAP) and loss > self.bar
+
     @property
     def settled(self) -> bool:
         """Whether the model is as good as it has been, and so worth keeping."""
         if not self.losses:
             return True
         near = self.best + (self.bar - self.best) / 2
-        return not self.spikes and not self.raised and median(self.losses[-5:]) <= near
+        return not (self.spikes or self.raised or self.leapt) and median(self.losses[-5:]) <= near
 
     def record(self, loss: float, norm: float, weight: float) -> None:
         if not self.losses:
             self.opening = self.best = loss
             self.usual_weight = weight
             self.spread = 3 * abs(loss) / math.sqrt(weight)  # a guess, until there is a measure
+        before = self.losses[: len(self.losses) - self.leapt]
+        leapt = len(before) >= _SMOOTHED and loss > max(before) + abs(max(before))
+        self.leapt = self.leapt + 1 if leapt and 4 * loss > 3 * self.best + self.opening else 0
         self.losses = [*self.losses[1 - _RECENT :], loss]
         self.largest_norm, self.spikes = max(self.largest_norm, norm), 0
         self.usual_weight += (weight - self.usual_weight) / _RECENT
@@ -74,8 +82,8 @@ class Trend:
 
     def accept(self, loss: float, norm: float) -> None:
         """The data has become harder, and the model has not become worse."""
-        level = loss if self.spikes else median(self.losses[-_SMOOTHED:])
-        self.losses = [level] if self.spikes else self.losses
+        self.losses = [loss] if self.spikes else self.losses[-self.leapt :]
+        level = median(self.losses[-_SMOOTHED:])
         self.largest_norm = max(self.largest_norm, norm)
         self.best, self.opening = level, max(self.opening, level)
-        self.spikes = self.raised = 0
+        self.spikes = self.raised = self.leapt = 0

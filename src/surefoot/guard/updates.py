@@ -5,11 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from surefoot import allocation
 from surefoot.errors import InputError
+
+_LEAP = 4
 
 
 @dataclass
@@ -31,14 +34,21 @@ class Updater:
             raise InputError("ReduceLROnPlateau needs a score. Leave it out, and step it yourself.")
         self.optimizers, self._schedulers = optimizers, schedulers
         self.lowering = Lowering()
+        self.adaptive = not all(isinstance(optimizer, torch.optim.SGD) for optimizer in optimizers)
+        self.last_rate = 0.0
+        """That of the last step, or 0: reading a rate that is a tensor could wait for a device."""
 
     def parameters(self) -> list[Tensor]:
         groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
-        return list(dict.fromkeys(p for g in groups for p in g["params"] if p.requires_grad))
+        return [*{id(p): p for g in groups for p in g["params"] if p.requires_grad}.values()]
 
     def rate(self) -> float:
         """What the next step would use."""
         return sum(self._lowered(self._scheduled()))
+
+    def leaps(self) -> bool:
+        """Whether the next step's rate is far above the last."""
+        return self.last_rate > 0 and self.rate() > _LEAP * self.last_rate
 
     def lower(self, share: float, for_good: bool) -> None:
         """To a share of the present rate. `for_good` keeps a warm-up from raising it again."""
@@ -49,6 +59,8 @@ class Updater:
 
     def step(self) -> bool:
         """False if memory ran out with the update half done."""
+        if not any(isinstance(group["lr"], Tensor) for group in self._groups()):
+            self.last_rate = self.rate()
         if self.lowering.share == 1:
             whole = all(map(_step, self.optimizers))
         else:
@@ -99,9 +111,13 @@ class Updater:
 
 def _step(optimizer: Any) -> bool:
     """Step, and try again if memory ran out before anything had changed."""
+    used = (p for group in optimizer.param_groups for p in group["params"] if p.grad is not None)
+    first, known = next(used, None), len(optimizer.state)
+    # An optimizer starts with its first parameter, and torch counts each change made in place.
+    state = optimizer.state.get(first)
+    watched = [first, *(state.values() if isinstance(state, dict) else ())]
+    versions = [(tensor, tensor._version) for tensor in watched if isinstance(tensor, Tensor)]
     for pause in allocation.PAUSES:
-        known = len(optimizer.state)
-        before = _versions(optimizer, known)
         try:
             optimizer.step()
         except Exception as error:
@@ -109,18 +125,9 @@ def _step(optimizer: Any) -> bool:
                 raise
         else:
             return True
-        if _versions(optimizer, known) != before:
+        if any(tensor._version != version for tensor, version in versions):
             break
         for parameter in list(optimizer.state)[known:]:  # state that it had only begun to make
             del optimizer.state[parameter]
         allocation.recover(pause)
     return False
-
-
-def _versions(optimizer: Any, known: int) -> int:
-    """torch counts the changes made to each tensor in place."""
-    total = sum(p._version for group in optimizer.param_groups for p in group["params"])
-    for state, _ in zip(optimizer.state.values(), range(known), strict=False):
-        values = state.values() if isinstance(state, dict) else ()
-        total += sum(value._version for value in values if isinstance(value, Tensor))
-    return int(total)

@@ -99,7 +99,9 @@ class Loop:
             else int(after * _EVALUATIONS) > int(before * _EVALUATIONS)
         )
         if figures := self._meter.add(outcome, after):
-            rate = factor * (self.settings.optim.lr or 0) * self.learner.kit.updater.lowering.share
+            rate = (
+                factor * self.learner.optimizer.peaks[0] * self.learner.kit.updater.lowering.share
+            )
             figures["micro_batch"] = min(self.learner.micro_batch, self.plan.batch_size)
             self.emit(event("progress", epoch=self.spent().epochs, lr=rate, **figures))
 

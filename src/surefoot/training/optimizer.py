@@ -23,7 +23,7 @@ class Optimizer:
     def __init__(self, model: nn.Module, settings: Optim) -> None:
         assert settings.lr and settings.sparse_lr and settings.sparse_eps
         self._sgd, self._decay = settings.name == "sgd", settings.weight_decay
-        self._peaks = settings.lr, settings.lr if self._sgd else settings.sparse_lr
+        self.peaks = [settings.lr, settings.lr if self._sgd else settings.sparse_lr]
         self._eps, tables = settings.sparse_eps, tables_of(model)
         self._named = {name: p for name, p in model.named_parameters() if p.requires_grad}
         dense, sparse = (
@@ -43,7 +43,8 @@ class Optimizer:
 
     def set_rate(self, factor: float) -> None:
         """As a share of the peak."""
-        for group, peak in zip(self.param_groups, self._peaks, strict=True):
+        self.factor = factor
+        for group, peak in zip(self.param_groups, self.peaks, strict=True):
             group["lr"] = factor * peak
 
     @torch.no_grad()

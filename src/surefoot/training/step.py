@@ -25,6 +25,8 @@ from surefoot.tensors import to_device
 from surefoot.training.job import Job
 from surefoot.training.optimizer import Optimizer
 
+_FAR_LOWER = 4
+
 
 class Rows(Examples):
     """A step's whole batch, of which this rank runs its share."""
@@ -76,9 +78,9 @@ class Rows(Examples):
 class RunHost(Host):
     """It names examples by file and line, and keeps snapshots out of the workers' memory."""
 
-    def __init__(self, job: Job, group: Group) -> None:
+    def __init__(self, job: Job, group: Group, optimizer: Optimizer) -> None:
         super().__init__(group, ignore)
-        self._train = job.train
+        self._job, self._train, self._optimizer = job, job.train, optimizer
         self.listener: Listener = ignore
         self.on_giving_up: Callable[[str], None] = lambda _: None
         if group.device.type == "cpu":
@@ -93,6 +95,19 @@ class RunHost(Host):
     def name(self, example: Any) -> str:
         return place(self._train.problem("train", example, "", ""))
 
+    def fall_back_to_known_rates(self) -> str | None:
+        settings, peaks = self._job.settings, self._optimizer.peaks
+        defaults = settings.recipe.create().defaults(self._train)
+        if settings.optim.name != defaults.get("optim.name", "adamw"):
+            return None
+        changes = []
+        for number, key in enumerate(("optim.lr", "optim.sparse_lr")):
+            if peaks[number] >= _FAR_LOWER * defaults.get(key, np.inf):
+                peaks[number] = defaults[key]
+                changes.append(f"{key} at the task's default of {defaults[key]:g}")
+        self._optimizer.set_rate(self._optimizer.factor)
+        return " and ".join(changes) or None
+
     def before_giving_up(self, diagnosis: str) -> None:
         self.on_giving_up(diagnosis)
 
@@ -103,7 +118,8 @@ class Learner(Guard):
     def __init__(self, job: Job, model: nn.Module, group: Group) -> None:
         settings, precision = job.settings, job.settings.precision
         self.task, self.model, self.group = settings.recipe.create(), model, group
-        self.optimizer, self.host = Optimizer(model, settings.optim), RunHost(job, group)
+        self.optimizer = Optimizer(model, settings.optim)
+        self.host = RunHost(job, group, self.optimizer)
         self._seed, self._micro = settings.seed, settings.batch.micro or np.inf
         rule = precision.model_dump(exclude={"dtype", "loss_scale", "rehearse"})
         super().__init__(
@@ -118,6 +134,7 @@ class Learner(Guard):
         )
         self.kit = self._kit
         self.kit.updater.lowering.steered = True
+        self.kit.updater.adaptive = settings.optim.name != "sgd"
         rows = job.train.examples + job.train.rejected
         self.kit.most_quarantined = settings.guard.max_bad_fraction * rows - job.train.rejected
 
@@ -129,6 +146,13 @@ class Learner(Guard):
         self.optimizer.set_rate(factor)
         self._accumulate(self.examples(rows))
         return self._apply(votes)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"peak_rates": list(self.optimizer.peaks)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.optimizer.peaks = state["peak_rates"]
 
     def fit_to_memory(self, worst: pa.Table) -> float:
         """Returns the size that micro-batches are held under, which is infinite if all fits."""
