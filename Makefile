@@ -11,7 +11,7 @@ demo: $(VENV)/.core
 	$(BIN)/surefoot predict demo/run demo/new.txt
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -m "not cuda"
+	$(BIN)/pytest -m "not cuda" -n 2 --dist loadfile
 
 test-cuda: $(VENV)/.dev
 	$(BIN)/pytest -m cuda

@@ -75,7 +75,9 @@ def main():
                 )
                 for seed in range(args.seeds)
             ]
-            means = {key: round(float(mean(one[key] for one in runs)), 2) for key in sorted(runs[0])}
+            means = {
+                key: round(float(mean(one[key] for one in runs)), 2) for key in sorted(runs[0])
+            }
             print(f"== {corpus}, {system}, mean of {len(runs)}: {means}", flush=True)
 
 

@@ -1,7 +1,10 @@
 import json
 
 import pytest
+import torch
+from torch import nn
 
+import loops
 from helpers import cli, flags
 
 pytestmark = pytest.mark.cuda
@@ -20,3 +23,48 @@ def test_the_tagger_trains_resumes_and_scores_alike_on_gpu_and_cpu(corpus, tmp_p
             "eval", tmp_path, corpus / "dev.jsonl", "--device", device, "--dtype", dtype, "--json"
         )
         assert json.loads(scored.stdout)["f1"] == pytest.approx(f1, abs=0.5)
+
+
+def on_gpu(count, seed=0):
+    return [column.cuda() for column in loops.data(count, seed)]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_healthy_step_waits_for_the_gpu_once(precision):
+    loop = loops.Loop(loops.network().cuda(), precision=precision, loss_scale=128, clip_norm=1.0)
+    batch = on_gpu(32)
+    loop.step(None, batch)
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with pytest.warns(UserWarning, match="synchroniz") as waits:
+            for _ in range(40):  # with snapshots among them
+                loop.step(None, batch)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(waits) == 40
+
+
+def test_bad_examples_overflow_and_a_full_gpu_are_cured_together():
+    model = loops.network(nn.Linear(32, 32), nn.LayerNorm(32)).cuda()
+    model[1].weight.data *= 1e6
+    bytes_each = torch.cuda.mem_get_info()[1] // 12
+
+    def eat(_, inputs):
+        torch.empty(len(inputs[0]) * bytes_each, dtype=torch.uint8, device="cuda")
+
+    model.register_forward_pre_hook(eat)
+    loop, batch = loops.Loop(model, precision="fp16"), on_gpu(32)
+    batch[2][5] = loops.BAD_GRADIENT
+    outcome = loop.step(range(32), batch)
+    assert (outcome.applied, outcome.excluded) == (True, [5])
+    assert {"bad-example", "overflow", "out-of-memory"} <= set(loop.codes())
+
+
+def test_a_rehearsal_has_nearly_the_gradient_of_real_fp16():
+    here, there = (
+        loops.Loop(loops.network(nn.LayerNorm(32)).to(device), precision="fp16", loss_scale=128)
+        for device in ("cpu", "cuda")
+    )
+    here.step(None, loops.data(32))
+    there.step(None, on_gpu(32))
+    assert loops.distance(loops.gradient(here.model), loops.gradient(there.model).cpu()) < 1e-3

@@ -160,15 +160,17 @@ def test_a_damaged_model_is_bad_input(trained, tmp_path, name):
         surefoot.load(folder)
 
 
-def test_the_worked_example_and_that_a_model_never_imports_code_unasked(tmp_path):
+def test_the_worked_example_and_that_a_model_never_imports_code_unasked(tmp_path, monkeypatch):
     file, run = write_jsonl(tmp_path / "fields.jsonl", sample_rows(2000)), tmp_path / "run"
     task = ["--task", "field_kinds:FieldKinds"]
     done = cli(
         "train", *task, "--train", file, "--out", run, *flags({"options.width": 16}), "--json"
     )
     assert json.loads(done.stdout)["dev"]["accuracy"] > 95
-    assert json.loads(cli("predict", run, *task, stdin="4 May 2031").stdout)["label"] == "date"
+    assert json.loads(cli("predict", run, stdin="4 May 2031").stdout)["label"] == "date"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another user"))
     assert " ".join(task) in cli("eval", run, file, status=2).stderr
+    assert json.loads(cli("eval", run, file, *task, "--json").stdout)["accuracy"] > 95
 
 
 def test_a_script_needs_no_main_guard_and_its_process_no_torch(corpus, tmp_path):

@@ -1,12 +1,14 @@
 import copy
 import json
 import pickle
+import re
 from collections import UserDict, namedtuple
 
 import pytest
 import torch
 from torch import nn
 
+import guarded_loop
 import surefoot
 from loops import Loop, assert_same, batches, data, distance, gradient, network, squared_error
 from surefoot.guard.examples import Examples
@@ -97,6 +99,15 @@ def test_the_state_is_json_and_the_model_stays_plain():
     assert other.guard.state_dict() == loop.guard.state_dict()
     assert other.guard.loss_scale < 2**24
     assert pickle.loads(pickle.dumps(loop.model))(data(2)[0]).dtype == torch.float32
+
+
+def test_the_worked_example(capsys, caplog):
+    guarded_loop.main()
+    loss, left_out = re.fullmatch(
+        r".* is (.*)\. Left out: (.*)\n", capsys.readouterr().out
+    ).groups()
+    assert float(loss) < 0.3 and left_out == "[70, 1234]"
+    assert "in fp32: 0." in caplog.text and "diverged" in caplog.text
 
 
 Pair = namedtuple("Pair", "x names")

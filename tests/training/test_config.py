@@ -18,6 +18,11 @@ def test_flags_beat_the_file_and_its_paths_are_relative_to_it(tmp_path):
     assert settings.recipe == Recipe("tagging", {"model": "accurate", "x": 2000.0})
 
 
+def test_an_option_may_be_a_mapping():
+    settings = read_settings(None, parse_assignments(["options.sizes={a: 1}"]))
+    assert settings.updated({"seed": 1}).options == {"sizes": {"a": 1}}
+
+
 @pytest.mark.parametrize(
     ("text", "said"),
     [
@@ -33,6 +38,8 @@ def test_flags_beat_the_file_and_its_paths_are_relative_to_it(tmp_path):
         ("checkpoints: {every: 0}\n", "checkpoints.every is 0"),
         ("data: {cache_size: big}\n", "such as 500MB"),
         ("data: {train: [1]}\n", "data.train is"),
+        ("precision: {loss_scale: 0}\n", "backoff, logmax or a positive number"),
+        ("memory: {limit: lots}\n", "such as 500MB"),
         ("seed: true\n", "It should be a number"),
         ("seed: 2031-13-01\n", "seed is '2031-13-01'"),
         ("options: {dropout: 5}\n", "Did you mean model.dropout"),

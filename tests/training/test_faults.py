@@ -155,6 +155,12 @@ def test_data_that_is_wrong_as_a_whole_is_named_and_can_be_replayed(train, run):
     assert {int(one["id"][1:]) % 3 for one in replayed["bad_examples"]} == {0}
 
 
+def test_a_rate_far_above_the_tasks_own_falls_back_to_it(train, run):
+    summary = train({"optim.lr": 1000, "train.steps": 300})
+    assert "optim.lr at the task's default of 0.01" in str(events(run, "incident"))
+    assert summary["dev"]["loss"] < 0.2 and not summary["excluded"]
+
+
 def test_check_shows_the_overflow_that_a_gpu_would_hit(train, run):
     verdict = train({"precision.dtype": "fp16", "options.gain": 1e5}, verb="check")
     assert verdict["ok"] and not run.exists()

@@ -16,7 +16,7 @@ from surefoot.tasks.tagging.words import Words
 
 _LONGEST = 512
 _SUBWORDS_AT_ONCE = 2048
-_MOST_PADDING = 1.25
+_COST_OF_A_GROUP = 96  # in subwords: each group writes a gradient for every weight
 
 
 class EncoderTagger(Tagger):
@@ -91,7 +91,7 @@ class EncoderTagger(Tagger):
         while done < len(order):
             longest = ordered[done]
             near = ordered[done : done + max(1, _SUBWORDS_AT_ONCE // longest)]
-            members = order[done : done + sum(n * _MOST_PADDING >= longest for n in near)]
+            members = order[done : done + _worth_padding(near)]
             mask = torch.arange(longest, device=lengths.device) < lengths[members, None]
             logits = self.network(subwords[members, :longest], attention_mask=mask.long()).logits
             groups.append(logits[mask])
@@ -108,3 +108,10 @@ class EncoderTagger(Tagger):
         """As plain `from_pretrained` reads it."""
         self.network.save_pretrained(folder)
         self.subwords.save_pretrained(folder)
+
+
+def _worth_padding(lengths: list[int]) -> int:
+    """How many of the falling `lengths` to run together, before a new group would be cheaper."""
+    savings = [(lengths[0] - n) * (len(lengths) - place) for place, n in enumerate(lengths)]
+    best = savings.index(max(savings))
+    return _worth_padding(lengths[:best]) if savings[best] > _COST_OF_A_GROUP else len(lengths)
