@@ -20,7 +20,7 @@ SPACY_STEPS = 3000
 SYSTEMS = ["spacy", "fast", "accurate", "distilbert/distilbert-base-uncased"]
 
 
-def run_spacy(folder, splits, _system, seed):
+def run_spacy(folder, splits, seed):
     for split in ("train", "dev"):
         spacy_peer.write_docs(splits[split], folder / f"{split}.spacy")
     files = folder / "train.spacy", folder / "dev.spacy", folder / "run"
@@ -33,13 +33,14 @@ def run_spacy(folder, splits, _system, seed):
     return figures
 
 
-def run_surefoot(folder, splits, system, seed):
+def run_surefoot(folder, splits, system, seed, settings):
     for split, rows in splits.items():
         lines = (json.dumps({"tokens": tokens, "tags": tags}) + "\n" for tokens, tags in rows)
         (folder / f"{split}.jsonl").write_text("".join(lines))
     run = folder / "run"
     files = folder / "train.jsonl", folder / "dev.jsonl", run, folder / "cache"
-    command = train_command(*files, "--model", system, "--set", f"seed={seed}")
+    flags = [part for setting in (f"seed={seed}", *settings) for part in ("--set", setting)]
+    command = train_command(*files, "--model", system, *flags)
     figures = {"seconds": measure(command, folder / "train.log").seconds}
     for split in splits.keys() - {"train"}:
         file = folder / f"{split}.jsonl"
@@ -53,9 +54,11 @@ def run_surefoot(folder, splits, system, seed):
     return figures
 
 
-def run(work, splits, corpus, system, seed):
+def run(work, splits, corpus, system, seed, settings):
     folder = empty_folder(work / "accuracy" / f"{corpus}-{Path(system).name}-{seed}")
-    return (run_spacy if system == "spacy" else run_surefoot)(folder, splits, system, seed)
+    if system == "spacy":
+        return run_spacy(folder, splits, seed)
+    return run_surefoot(folder, splits, system, seed, settings)
 
 
 def main():
@@ -64,6 +67,7 @@ def main():
     arguments.add_argument("--systems", nargs="+", default=SYSTEMS)
     arguments.add_argument("--corpora", nargs="+", default=list(corpora.FILES))
     arguments.add_argument("--seeds", type=int, default=3)
+    arguments.add_argument("--set", nargs="+", default=[], help="settings for Surefoot's runs")
     args = arguments.parse_args()
     results = Results(args.work / "accuracy.json")
     for corpus in args.corpora:
@@ -71,7 +75,14 @@ def main():
         for system in args.systems:
             runs = [
                 results.get(
-                    f"{corpus} {system} {seed}", run, args.work, splits, corpus, system, seed
+                    f"{corpus} {system} {seed}",
+                    run,
+                    args.work,
+                    splits,
+                    corpus,
+                    system,
+                    seed,
+                    args.set,
                 )
                 for seed in range(args.seeds)
             ]

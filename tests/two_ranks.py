@@ -22,8 +22,11 @@ def run(rank, fault):
     hungry = loops.Hungry(0, backward=fault == "memory-backward")
     model = loops.network(hungry, nn.LayerNorm(32))
     precision = "fp16" if fault in ("scale", "overflow") else "fp32"
+    wrapped = DistributedDataParallel(model)
+    if fault == "bad-gradient":
+        wrapped = torch.compile(wrapped, backend="eager")
     scale = 2**17 if fault == "scale" else 4096
-    loop = loops.Loop(DistributedDataParallel(model), precision=precision, loss_scale=scale)
+    loop = loops.Loop(wrapped, precision=precision, loss_scale=scale)
     mine = slice(16 * rank, 16 * rank + 16)
     for _, batch in loops.batches(loops.data(32 * 40)):
         loop.step(None, [column[mine] for column in batch])

@@ -4,6 +4,7 @@ import errno
 import gc
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
@@ -26,9 +27,19 @@ def is_allocation_failure(error: BaseException) -> bool:
     """On a CPU, torch raises a plain RuntimeError, so only the text can tell."""
     if isinstance(error, OSError):
         return error.errno == errno.ENOMEM
+    if str(error) == "could not create a primitive":
+        return _do_without_onednn()
     if isinstance(error, RuntimeError):
         return type(error).__name__ == "OutOfMemoryError" or any(s in str(error) for s in _SIGNS)
     return isinstance(error, MemoryError)
+
+
+def _do_without_onednn() -> bool:
+    """Once oneDNN has had no memory for a kernel's code, it can never make another."""
+    backend = sys.modules["torch"].backends.mkldnn
+    was_enabled, backend.enabled = bool(backend.enabled), False
+    warnings.warn("oneDNN ran out of memory. torch's own CPU kernels take over.", stacklevel=2)
+    return was_enabled
 
 
 def recover(pause: float = 0) -> None:

@@ -1,7 +1,9 @@
 import json
 import math
 import random
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -152,6 +154,65 @@ def test_an_example_that_only_fails_alone_is_not_blamed_for_its_neighbour():
 
     loop.guard.step(columns, loss_fn, ids=range(8))
     assert list(loop.guard.quarantined) == [1]
+
+
+def test_a_short_batch_is_not_blamed_for_a_loss_that_needs_several_examples():
+    loop, columns = Loop(), data(3)
+    columns[2][1] = BAD_LOSS
+
+    def loss_fn(batch):
+        total, weight = loop.loss_fn(batch)
+        return total / batch[1].var(correction=0).sqrt(), weight
+
+    loop.guard.step(data(8), loss_fn, ids=range(10, 18))
+    loop.guard.step(columns, loss_fn, ids=range(3))
+    loop.guard.step(data(1), loss_fn, ids=[3])
+    assert loop.guard.quarantined.keys() <= {1}
+
+
+def test_a_buffer_that_the_bad_example_spoils_does_not_make_the_model_look_broken():
+    class Centred(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mean", torch.zeros(32))
+
+        def forward(self, x):
+            self.mean.lerp_(x.detach().mean(0), 0.1)
+            return x - self.mean.clone()
+
+    loop, columns = Loop(network(Centred())), data(8)
+    loop.train(3)
+    columns[0][3] = math.nan
+    assert (loop.step(range(8), columns).excluded, loop.codes()) == ([3], ["bad-example"])
+
+
+@pytest.mark.parametrize(
+    ("ids", "name"),
+    [
+        (torch.arange(8).view(4, 2), (2, 3)),
+        ([(np.int64(n), "a") for n in range(4)], (1, "a")),
+        ([Path(f"{n}.wav") for n in range(4)], "1.wav"),
+    ],
+)
+def test_ids_of_any_usual_kind_can_be_stored(ids, name):
+    loop, columns = Loop(), data(4)
+    columns[2][1] = BAD_LOSS
+    loop.step(ids, columns)
+    loop.guard.load_state_dict(json.loads(json.dumps(loop.guard.state_dict())))
+    assert loop.step(ids, columns).excluded == [name]
+
+
+def test_a_piece_with_no_labels_and_a_weight_that_is_not_finite_are_both_handled():
+    loop, columns = Loop(), data(8)
+    columns[2][:4], columns[2][6] = 7, 8
+
+    def loss_fn(batch):
+        if (batch[2] == 7).all():
+            return torch.zeros(()), 0
+        return loop.loss_fn(batch)[0], math.nan if (batch[2] == 8).any() else len(batch[2])
+
+    with torch.no_grad():
+        assert loop.guard.step(columns, loss_fn).excluded == [6]
 
 
 def test_a_model_that_fails_on_everything_blames_no_data():

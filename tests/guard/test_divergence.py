@@ -102,7 +102,25 @@ def test_a_lowered_rate_survives_any_scheduler_and_a_resume(owner):
         if owner == "host overwrites":
             optimizer.param_groups[0]["lr"] = 0.1 * 0.99 ** (step + 1)
     decay = 1 if owner == "nobody" else 0.99
-    assert rates == pytest.approx([0.1 * decay**n / (4 if n >= 10 else 1) for n in range(30)])
+    assert rates == pytest.approx([0.1 * decay**n / (1 / 0.9 if n >= 10 else 1) for n in range(30)])
+
+
+def test_a_frozen_layer_stays_put_and_an_unfrozen_one_can_be_mended():
+    loop = Loop()
+    loop.model[2].requires_grad_(False)
+    loop.train(30)
+    loop.model[0].requires_grad_(False)
+    loop.model[2].requires_grad_(True)
+    frozen = loop.model[0].weight.clone()
+    loop.train(2)
+    loop.model[2].weight.data.fill_(math.nan)
+    assert all(outcome.applied for outcome in loop.train(5))
+    assert torch.equal(loop.model[0].weight, frozen) and loop.codes() == ["diverged"]
+
+
+def test_damage_early_in_a_warm_up_does_not_end_the_warm_up(healthy):
+    loop = Loop(schedule=warm_up_and_decay)
+    assert run(loop, 8, lambda model: model[0].bias.fill_(math.nan)) < 1.05 * healthy
 
 
 def test_rollbacks_are_bounded_and_leave_good_weights():

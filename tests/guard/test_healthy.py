@@ -138,6 +138,7 @@ def test_each_form_of_batch_is_cut_into_the_same_form(batch, expected):
         ({"loss_scale": "dynamic"}, {}, "backoff, logmax or a positive number"),
         ({"memory_limit": "lots"}, {}, "such as 500MB"),
         ({"clip_norm": -1}, {}, "clip_norm is -1"),
+        ({}, {"ids": [object()] * 4}, "An id is a object"),
         ({}, {"ids": [1]}, "1 ids for 4 examples"),
         ({}, {"batch": (X, X[:2])}, r"differ in length: \[2, 4\]. Pass split="),
         ({}, {"batch": object()}, "Pass split="),

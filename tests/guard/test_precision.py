@@ -84,6 +84,13 @@ def test_the_least_that_cures_it_runs_in_fp32(make, first, cure):
     assert distance(gradient(loop.model), gradient(exact.model)) < 0.02
 
 
+def test_the_hosts_own_autocast_does_not_hide_an_overflow():
+    loop = Loop(loud(), precision="fp16")
+    with torch.autocast("cpu", torch.float16):
+        assert loop.step(range(32), data(32)).excluded == []
+    assert overflows(loop)
+
+
 def test_a_gradient_that_overflows_at_the_floor_is_cured_too():
     model = network(nn.Linear(32, 32), nn.LayerNorm(32, eps=1e-20))
     with torch.no_grad():

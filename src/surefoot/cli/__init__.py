@@ -1,5 +1,6 @@
 """The command line: parse, call, print. Commands import late, so that `--help` is quick."""
 
+import io
 import sys
 from typing import Annotated, NoReturn
 
@@ -41,6 +42,8 @@ def _surefoot(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a label or a path may not fit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with on_stop_signal(_stop):
             app(prog_name="surefoot")

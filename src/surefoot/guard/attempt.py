@@ -56,7 +56,7 @@ class Pressure:
 
 class Attempt:
     def __init__(self, runner: Runner, cut: Cut, scale: float, control: Piece | None) -> None:
-        self.runner, self.cut, self.scale, self._control = runner, replace(cut), scale, control
+        self.runner, self.cut, self.scale, self.control = runner, replace(cut), scale, control
         self.parts: list[Part] = []
         self.pressure, self._undone = Pressure(), False
         self._first_limit, self._pauses = cut.limit, iter(allocation.PAUSES)
@@ -72,9 +72,13 @@ class Attempt:
         self.undo()
         self._run()
 
-    def undo(self) -> None:
+    def restore_buffers(self) -> None:
         self.runner.restore_buffers(self._buffers)
+
+    def undo(self) -> None:
+        self.restore_buffers()
         self._undone = True
+        gradients.clear(self.runner.parameters)
         self._start_over()
 
     def rebase(self) -> None:
@@ -127,7 +131,6 @@ class Attempt:
         return (relative for part in self.parts for relative in part.family())
 
     def _start_over(self) -> None:
-        gradients.clear(self.runner.parameters)
         self.pieces: list[Piece] = []
         self.losses: list[Loss] = []
         self.divisor: float | Tensor = 1.0
@@ -163,7 +166,7 @@ class Attempt:
 
     def _try(self, piece: Piece, planned: int) -> bool:
         try:
-            with self.runner.passing():
+            with self.runner.passing(), torch.enable_grad():
                 loss = self.runner.forward(piece.examples, piece.members)
                 if not self.pieces:  # with one piece it is exact, and otherwise near enough
                     self.divisor = _positive(loss.detached().weight * planned)
@@ -205,12 +208,12 @@ class Attempt:
         others = part.kept[part.kept != member]
         smallest = others[part.examples.sizes[others].argsort(kind="stable")[:_CONTROLS]]
         controls = [Piece(part.examples, one[None], part.noise) for one in smallest]
-        if self._control:
-            controls.append(self._control.only(self._control.members[:1]))
+        if self.control:
+            controls.append(self.control.only(self.control.members[:1]))
         return any(self.runner.fits(control) for control in controls)
 
 
 def _positive(weight: float | Tensor) -> float | Tensor:
     if isinstance(weight, Tensor) and not weight.is_cpu:
-        return torch.where(weight > 0, weight, 1)
+        return torch.where(weight > 0, weight, 1).reshape(())
     return float(weight) if weight > 0 else 1.0

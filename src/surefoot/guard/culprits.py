@@ -21,13 +21,22 @@ class Culprits:
     any_passed: bool = False
 
 
-def find(runner: Runner, piece: Piece, most: int, proven: bool) -> Culprits:
-    """Search a piece that fails in fp32. `proven` says that the model is known to work."""
-    return _Search(runner, piece).run(most, proven)
+def find(
+    runner: Runner, piece: Piece, most: int, proven: bool, control: Piece | None = None
+) -> Culprits:
+    """Search a piece that fails in fp32.
+
+    `proven` says that the model is known to work, and `control` is a piece that it works on.
+    """
+    search = _Search(runner, piece)
+    search.run(most, proven)
+    return search.verdict(control)
 
 
 def reason(trial: Trial) -> tuple[str, str]:
     """The code and the words for an example that fails alone."""
+    if not math.isfinite(trial.weight):
+        return "loss-not-finite", f"Its weight is {trial.weight}"
     if math.isfinite(trial.loss):
         return (
             "gradient-not-finite",
@@ -40,28 +49,32 @@ def reason(trial: Trial) -> tuple[str, str]:
 class _Search:
     def __init__(self, runner: Runner, piece: Piece) -> None:
         self._runner, self._piece = runner, piece
+        self._in_company = False
         self._passed: list[Members] = []
         self._suspects: dict[int, Trial] = {}
 
-    def run(self, most: int, proven: bool) -> Culprits:
-        rest, in_company = self._piece.members, False
+    def run(self, most: int, proven: bool) -> None:
+        rest = self._piece.members
         while len(rest) and len(self._suspects) < (most if proven or self._passed else _HOPELESS):
             first = self._first_failure(rest)
             if self._passes(rest[first : first + 1]):
-                in_company, self._passed, self._suspects = True, [], {}
+                self._in_company, self._passed, self._suspects = True, [], {}
                 self._separate(self._piece.members)
-                break
+                return
             rest = rest[first + 1 :]
             if len(rest) and self._passes(rest):
-                break
-        groups = list(self._passed)
-        companions = np.concatenate(groups)[:_COMPANIONS] if groups else None
-        bad = {
-            member: trial
-            for member, trial in self._suspects.items()
-            if companions is None or not self._passes(np.sort(np.append(companions, member)))
-        }
-        return Culprits(bad, groups if in_company or not bad else None, bool(groups))
+                return
+
+    def verdict(self, control: Piece | None) -> Culprits:
+        """Some losses fail on any lone example, so failing alone is not enough."""
+        groups, bad = list(self._passed), dict(self._suspects)
+        others = np.setdiff1d(np.arange(self._piece.examples.count), self._piece.members)
+        if groups or (len(others) and self._passes(others[:_COMPANIONS])):
+            companions = np.concatenate(self._passed)[:_COMPANIONS]
+            bad = {m: t for m, t in bad.items() if not self._passes(np.sort([*companions, m]))}
+        elif control and not self._runner.probe_exactly(control.only(control.members[:1])).passed:
+            bad = {}
+        return Culprits(bad, groups if self._in_company or not bad else None, bool(self._passed))
 
     def _passes(self, members: Members) -> bool:
         trial = self._runner.probe_exactly(self._piece.only(members))

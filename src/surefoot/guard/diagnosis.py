@@ -13,6 +13,7 @@ from surefoot.guard.examples import Examples, Members
 from surefoot.guard.overflow import Origin, cure
 from surefoot.guard.passes import Piece, Runner
 
+NOT_FINITE = "are not finite"
 _GROWTH = 1000  # of the weights' norm since the last snapshot: no training does that
 
 
@@ -32,13 +33,13 @@ class Finding:
 
 def damage(runner: Runner, usual_norm: float | None) -> str | None:
     """What is plainly wrong with the weights, if anything."""
-    if math.isfinite(size := float(gradients.norm(list(runner.model.parameters())))):
+    if math.isfinite(size := float(gradients.norm(runner.parameters))):
         if usual_norm is not None and size > _GROWTH * max(usual_norm, 1):
             return f"the norm of the weights has grown from {usual_norm:.3g} to {size:.3g}"
         return None
     for name, parameter in runner.model.named_parameters():
-        if not parameter.isfinite().all():
-            return f"the weights of {name} are not finite"
+        if parameter.requires_grad and not parameter.isfinite().all():
+            return f"the weights of {name} {NOT_FINITE}"
     return "the weights are too large to square"
 
 
@@ -53,6 +54,7 @@ def diagnose(
     runner, finding = attempt.runner, Finding()
     if evidence := damage(runner, usual_norm):
         return Finding(diverged=evidence)
+    attempt.restore_buffers()  # the pass that failed may have spoiled them
     trials = [(piece, runner.probe(piece, attempt.scale)) for piece in attempt.pieces]
     failing = [(piece, trial) for piece, trial in trials if not trial.passed]
     if failing and model_fails and (evidence := model_fails()):
@@ -68,7 +70,8 @@ def diagnose(
             overflowing.append(piece)
             finding.any_passed = True
         elif len(finding.bad) < most_bad:
-            found = culprits.find(runner, piece, most_bad - len(finding.bad), finding.any_passed)
+            most = most_bad - len(finding.bad)
+            found = culprits.find(runner, piece, most, finding.any_passed, attempt.control)
             finding.any_passed |= found.any_passed
             finding.bad += [(piece.examples, m, *culprits.reason(t)) for m, t in found.bad.items()]
             if found.groups is not None:

@@ -46,7 +46,7 @@ class Equipment:
     _times_torn: int = 0
 
     def weight_norm(self) -> Tensor:
-        return gradients.norm(list(self.runner.model.parameters()))
+        return gradients.norm(self.runner.parameters)
 
     def notes(self) -> tuple[Scale, list[str]]:
         """What a rollback takes back with the weights."""

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import os
 from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence, Sized
 from functools import cached_property
 from typing import Any
@@ -27,6 +28,7 @@ class Examples:
 
     shared = False
     """Whether every rank has this same batch, and runs its `share` of it."""
+    is_part = False
     micro_batch = math.inf
     """The largest that the user allows."""
 
@@ -45,10 +47,12 @@ class Examples:
             raise InputError(
                 f"There are {len(self._ids)} ids for {self.count} examples. Give one for each."
             )
+        if not isinstance(self._ids, Tensor):
+            _plain(next(iter(self._ids), None))  # refused now, and not at the first bad example
 
     @cached_property
     def ids(self) -> list[Hashable]:
-        return [_plain(one) for one in _plain(self._ids)]
+        return [*map(_plain, self._ids.tolist() if isinstance(self._ids, Tensor) else self._ids)]
 
     @cached_property
     def sizes(self) -> NDArray[np.float64]:
@@ -66,9 +70,12 @@ class Examples:
         """An example as several smaller ones with its id, where that is possible."""
         return None
 
+    def as_given(self, members: Members) -> bool:
+        """Whether these are the whole batch that the host gave, and not a part of one."""
+        return not self.is_part and len(members) == self.count == members[-1] + 1 - members[0]
+
     def loss(self, members: Members) -> Loss:
-        whole = len(members) == self.count and members[0] == 0 and members[-1] == self.count - 1
-        batch = self.batch if whole else self._take(members)
+        batch = self.batch if self.as_given(members) else self._take(members)
         # A loss function may pop from its batch, and the batch may have to run again.
         batch = copy.copy(batch) if isinstance(batch, MutableMapping) else batch
         return as_loss(self._loss_fn(batch))
@@ -76,7 +83,9 @@ class Examples:
     def copied(self, members: Members) -> "Examples":
         """Some of the examples, safe from a loader that reuses its tensors."""
         ids = None if self._split is None else range(len(members))
-        return Examples(self._take(members), self._loss_fn, ids, self._split)
+        part = Examples(self._take(members), self._loss_fn, ids, self._split)
+        part.is_part = True
+        return part
 
     def _take(self, members: Members) -> Any:
         if self._split:
@@ -155,5 +164,14 @@ def _values_in(value: Any) -> int:
     return len(value) if isinstance(value, str | bytes) else 1
 
 
-def _plain(value: Any) -> Any:
-    return value.tolist() if isinstance(value, Tensor | np.ndarray | np.generic) else value
+def _plain(value: Any) -> Hashable:
+    """An id in a form that can be stored, and sent to other ranks."""
+    if isinstance(value, Tensor | np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, tuple | list):
+        return tuple(map(_plain, value))
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    raise InputError(f"An id is a {type(value).__name__}. Use numbers, strings or tuples of them.")

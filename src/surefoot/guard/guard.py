@@ -51,9 +51,11 @@ class Guard:
     ) -> None:
         rule = loss_scale if isinstance(loss_scale, LossScale) else LossScale(loss_scale)
         rule = rule if precision == "fp16" else NO_SCALING
+        model = getattr(model, "_orig_mod", model)  # what torch.compile has wrapped
         runner = Runner(model, precision, rehearse, _as_limit(memory_limit))
         updater = Updater(_as_list(optimizer), _as_list(scheduler))
-        _check_arguments(runner, updater, clip_norm, max_bad_fraction)
+        runner.parameters = updater.parameters()
+        _check_arguments(runner, clip_norm, max_bad_fraction)
         host = self._make_host(Group.of(model, runner.device), on_event)
         recovery = Recovery(runner, updater, host, max_rollbacks)
         self._kit = Equipment(
@@ -151,6 +153,8 @@ class Guard:
     def _begin(self) -> Attempt:
         kit, canary = self._kit, self._kit.recovery.canary
         kit.runner.parameters = kit.updater.parameters()
+        kit.recovery.history.cover(kit.runner.parameters)
+        kit.updater.clear_gradients()
         return Attempt(kit.runner, kit.cut, kit.scale.value, canary.piece if canary else None)
 
     @contextmanager
@@ -176,10 +180,8 @@ def _as_limit(given: int | str | None) -> int | None:
         raise InputError(f"memory_limit is {given!r}. {error}.") from None
 
 
-def _check_arguments(
-    runner: Runner, updater: Updater, clip_norm: float | None, max_bad_fraction: float
-) -> None:
-    parameters = updater.parameters()
+def _check_arguments(runner: Runner, clip_norm: float | None, max_bad_fraction: float) -> None:
+    parameters = runner.parameters
     if not parameters:
         raise InputError("The optimizer has no parameter to train. Give it the model's.")
     if runner.precision.mixed and any(p.dtype == torch.float16 for p in parameters):

@@ -1,7 +1,7 @@
 """The last two states in which the model was known to be good, and the way back to them."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -35,8 +35,6 @@ class Snapshot:
     weight_norm: float
     notes: Any
     """The guard's own state at the time."""
-    weights: list[Tensor]
-    """The live parameters whose values the slot starts with. Buffers follow them."""
     layout: list[list[tuple[Tensor, list[Any], Any]]]
     """For each optimizer and parameter, its state with a `_Shape` in place of each tensor."""
 
@@ -51,11 +49,19 @@ class History:
         self._kept: list[Snapshot] = []
         self._unwritten: set[int] = set()
         self._since = 0
+        self._weights: dict[int, Tensor] = {}
+        """Every parameter that has been trained. A slot holds these, buffers, then the rest."""
         self._interval = 16 if sum(p.nbytes for p in updater.parameters()) < _SMALL else 64
 
     @property
     def newest(self) -> Snapshot | None:
         return self._kept[-1] if self._kept else None
+
+    def cover(self, parameters: list[Tensor]) -> None:
+        """A snapshot from before a parameter was unfrozen could not mend it, and is dropped."""
+        if not all(map(self._weights.__contains__, map(id, parameters))):
+            self._weights |= {id(parameter): parameter for parameter in parameters}
+            self.forget()
 
     def due(self, step: int) -> bool:
         """Often at first, when a run is most likely to diverge and has least to lose."""
@@ -67,14 +73,13 @@ class History:
     def keep(self, step: int, weight_norm: float, notes: Any) -> Exception | None:
         """Take a snapshot in place of the older one. Returns what stopped it from being stored."""
         slot = 1 - self._kept[-1].slot if self._kept else 0
-        weights = list(self._runner.parameters)
-        tensors, layout = self._with_buffers(weights), []
+        tensors, layout = self._model(), []
         for optimizer in self._updater.optimizers:
             states = [(key, *tree_flatten(state)) for key, state in optimizer.state.items()]
             tensors += [leaf for _, leaves, _ in states for leaf in leaves if _is_stored(leaf)]
             layout.append([(key, [*map(_outline, leaves)], tree) for key, leaves, tree in states])
         rate = self._updater.last_rate or self._updater.rate()
-        snapshot = Snapshot(slot, step, rate, weight_norm, copy.deepcopy(notes), weights, layout)
+        snapshot = Snapshot(slot, step, rate, weight_norm, copy.deepcopy(notes), layout)
         self._kept, self._since = [*self._kept[-1:], snapshot], step
         return self._write(slot, tensors)
 
@@ -85,11 +90,11 @@ class History:
 
     def losses(self, measure: Callable[[], float]) -> list[tuple[float, Snapshot]]:
         """`measure` under the weights of each snapshot. The model is left as it was."""
-        present = self._with_buffers(self._runner.parameters)
+        present = self._model()
         failed = self._group.gather(self._write(_HELD, present) is not None)[0]
         found = []
         for snapshot in [] if failed else self.usable():
-            self._read(snapshot.slot, self._with_buffers(snapshot.weights))
+            self._read(snapshot.slot, present)
             try:
                 found.append((measure(), snapshot))
             finally:
@@ -100,7 +105,7 @@ class History:
 
     def restore(self, snapshot: Snapshot, step: int) -> Any:
         """Returns its notes."""
-        tensors = self._with_buffers(snapshot.weights)
+        tensors = self._model()
         for optimizer, states in zip(self._updater.optimizers, snapshot.layout, strict=True):
             optimizer.state.clear()
             for key, outlines, tree in states:
@@ -118,8 +123,8 @@ class History:
     def forget(self) -> None:
         self._kept = []
 
-    def _with_buffers(self, weights: Sequence[Tensor]) -> list[Tensor]:
-        return [*weights, *self._runner.buffers()]
+    def _model(self) -> list[Tensor]:
+        return [*self._weights.values(), *self._runner.buffers()]
 
     def _write(self, slot: int, tensors: list[Tensor]) -> Exception | None:
         if not self._group.leads:

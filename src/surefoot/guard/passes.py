@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from surefoot import allocation
+from surefoot.errors import InputError
 from surefoot.guard import gradients
 from surefoot.guard.examples import Examples, Members
 from surefoot.guard.precision import Precision
@@ -45,7 +46,7 @@ class Trial(NamedTuple):
 
     @property
     def passed(self) -> bool:
-        return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
+        return all(map(math.isfinite, (self.loss, self.weight, self.grad_norm)))
 
     @property
     def mean(self) -> float:
@@ -64,6 +65,8 @@ class Runner:
         self, model: nn.Module, precision: str, rehearse: bool, memory_limit: int | None
     ) -> None:
         self._parallel = model if isinstance(model, DistributedDataParallel) else None
+        if self._parallel and self._parallel.static_graph:
+            raise InputError("The guard cannot run a step again under static_graph. Turn it off.")
         self.model: nn.Module = self._parallel.module if self._parallel else model
         self.device = next((p.device for p in self.model.parameters()), torch.device("cpu"))
         self.precision = Precision(self.model, precision, self.device, rehearse)
@@ -115,24 +118,39 @@ class Runner:
     @contextmanager
     def passing(self) -> Iterator[None]:
         """What a pass runs under. DDP's own exchange is off: it would hang on a failed rank."""
-        if self._parallel:
-            self._parallel.require_forward_param_sync = False
-        alone = self._parallel.no_sync() if self._parallel else nullcontext()
-        with alone, self.precision.both_ways(), allocation.within(self.memory_limit):
+        with self._alone(), self.precision.both_ways(), allocation.within(self.memory_limit):
             yield
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        if not self._parallel:
+            yield
+            return
+        self._parallel.require_forward_param_sync = False
+        try:
+            with self._parallel.no_sync():
+                yield
+        finally:  # so that the host's next evaluation takes rank 0's buffers, as it always has
+            self._parallel.require_forward_param_sync = True
 
     def forward(self, examples: Examples, members: Members) -> Loss:
         try:
             with self.precision.forward():
                 return examples.loss(members)
         except ValueError as error:
-            if len(members) > 1 or examples.count == 1 or "than 1 value per" not in str(error):
+            if (
+                len(members) > 1
+                or examples.as_given(members)
+                or "than 1 value per" not in str(error)
+            ):
                 raise
         # Batch normalisation refuses a lone example, and it is only alone because of the guard.
         total, weight, parts = self.forward(examples, members.repeat(2))
         return Loss(total / 2, weight / 2, {name: part / 2 for name, part in parts.items()})
 
     def backward(self, loss: Loss, divisor: float | Tensor, scale: float) -> None:
+        if not loss.total.requires_grad and not loss.weight:  # a piece with nothing to learn
+            return
         mean = (loss.total if loss.total.dtype == torch.float64 else loss.total.float()) / divisor
         (mean if scale == 1 else mean * scale).backward()
 

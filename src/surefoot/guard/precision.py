@@ -34,6 +34,8 @@ class Precision:
         return not self.mixed or any(f"{module}.".startswith(f"{one}.") for one in self.in_fp32)
 
     def forward(self) -> AbstractContextManager[object]:
+        if EVERYTHING in self.in_fp32:  # even inside an autocast of the host's
+            return torch.autocast(self._device, enabled=False)
         return torch.autocast(self._device, DTYPES[self.name]) if self.mixed else nullcontext()
 
     def both_ways(self) -> AbstractContextManager[object]:

@@ -8,6 +8,7 @@ import numpy as np
 from surefoot.events import incident
 from surefoot.guard import gradients
 from surefoot.guard.attempt import Attempt
+from surefoot.guard.diagnosis import NOT_FINITE
 from surefoot.guard.history import History, Snapshot
 from surefoot.guard.host import Diverged, Host
 from surefoot.guard.passes import Piece, Runner
@@ -100,7 +101,7 @@ class Recovery:
             )
         again = usable[-1].step == self._went_back_to
         target = usable[0] if again else target or usable[-1]
-        share = self._safer_share(step, target)
+        share = self._safer_share(step, target, evidence.endswith(NOT_FINITE))
         if share == _GENTLY or not (change := self._host.fall_back_to_known_rates()):
             self._updater.lower(share, for_good=share != _GENTLY)
             change = f"the rate held to {share:.2g} of what it had reached"
@@ -116,12 +117,13 @@ class Recovery:
         self.trend, notes = self.history.restore(target, step)
         return notes
 
-    def _safer_share(self, step: int, target: Snapshot) -> float:
+    def _safer_share(self, step: int, target: Snapshot, not_finite: bool) -> float:
         """How far to lower the rate."""
         rate = self._updater.rate()
         rise = rate / target.rate if target.rate else math.inf
         # A rate that has been fine for a while is seldom the cause. If it is, it soon shows again.
         proven = target.step >= _PROVEN_STEPS and rise < (1.05 if self.trend.raised else 2)
+        proven |= not_finite and self.trend.settled  # no rate does that to a calm run in one step
         if proven and (not self.rollbacks or step - self.rollbacks[-1] > _FORGIVEN_STEPS):
             return _GENTLY
         if rise < 1.05:

@@ -80,7 +80,8 @@ def add_up(
 
 
 def _sum(values: list[Any]) -> float | Tensor:
-    if len(values) > 1 and isinstance(values[0], Tensor):
-        return torch.stack([value.reshape(()) for value in values]).sum(dtype=torch.float32)
-    total: float | Tensor = values[0] if len(values) == 1 else sum(values)
-    return total
+    if len(values) == 1:
+        return values[0]  # type: ignore[no-any-return]
+    tensors = [value.reshape(()).float() for value in values if isinstance(value, Tensor)]
+    plain: float = sum(value for value in values if not isinstance(value, Tensor))
+    return torch.stack(tensors).sum() + plain if tensors else plain

@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from surefoot import allocation
 from surefoot.errors import InputError
+from surefoot.guard import gradients
 
 _LEAP = 4
 
@@ -41,6 +42,12 @@ class Updater:
     def parameters(self) -> list[Tensor]:
         groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
         return [*{id(p): p for g in groups for p in g["params"] if p.requires_grad}.values()]
+
+    def clear_gradients(self) -> None:
+        """Of frozen parameters too: an optimizer applies any gradient that it finds."""
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                gradients.clear(group["params"])
 
     def rate(self) -> float:
         """What the next step would use."""

@@ -53,6 +53,8 @@ def prepare(job: Job, group: Group) -> Prepared:
     room = [memory_limit(job.settings), group.size]
     if state.room != room:  # what was learned about memory no longer holds
         learner.kit.cut, state.room = Cut(), room
+        for row in [row for row, why in learner.left_out().items() if why[0] == "too-large"]:
+            del learner.left_out()[row]
     learner.kit.cut.ceiling = min(learner.kit.cut.ceiling, job.ceiling)
     # Before any limit is set: a first pass loads code, which cannot survive a failed allocation.
     rows = job.dev.sample(1)

@@ -31,7 +31,7 @@ _FAR_LOWER = 4
 class Rows(Examples):
     """A step's whole batch, of which this rank runs its share."""
 
-    shared = named = True
+    shared = named = is_part = True
 
     def __init__(
         self, rows: pa.Table, task: Task, model: nn.Module, group: Group, micro_batch: float

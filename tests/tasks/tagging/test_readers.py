@@ -200,3 +200,13 @@ def test_a_real_docbin_reads_as_spacy_reads_it(real_data):
                 expected[token.i] = f"{'I' if place else 'B'}-{entity.label_}"
         assert row["tokens"] == [t.text for t in doc if t.text.strip()]
         assert row["tags"] == [expected.get(t.i, "O") for t in doc if t.text.strip()]
+
+
+def test_a_title_and_quoted_cells_are_not_read_as_labels(tmp_path):
+    (tmp_path / "a.tsv").write_text("Yearly\treport\n\nBo\tB-PER\nin\tO\nLund\tB-LOC\n")
+    rows, rejected = read(tmp_path / "a.tsv")
+    assert tagged(rows) == [(["Bo", "in", "Lund"], ["B-PER", "O", "B-LOC"])]
+    assert [(row.line, row.code) for row in rejected] == [(1, "bad-tag")]
+    (tmp_path / "b.tsv").write_text('"Bo"\t"B-PER"\n"in"\t"O"\n')
+    rows, (row,) = read(tmp_path / "b.tsv")
+    assert not rows and "is in quotes" in row.message

@@ -11,29 +11,14 @@ from surefoot.data import text
 from surefoot.data.records import Record
 from surefoot.errors import BadExample
 from surefoot.protocols import Chunk
-from surefoot.tasks.tagging.schemes import OUTSIDE, has_prefix
+from surefoot.tasks.tagging.schemes import OUTSIDE, UNKNOWN, has_prefix
 
 SUFFIXES = (".conll", ".conllu", ".conll03", ".iob", ".iob2", ".bio", ".bilou", ".tsv", ".txt")
 _SAMPLE_LINES = 20_000
 _SPACES = re.compile("[ \t]+")
 _TEXT = "# text = "
 _HEADER = re.compile(r"(?=.*\b(tokens?|words?|form)\b).*\b(tags?|labels?|ner|ner_tags?)\b.*", re.I)
-_PHRASES = {
-    "NP",
-    "VP",
-    "PP",
-    "ADJP",
-    "ADVP",
-    "SBAR",
-    "PRT",
-    "CONJP",
-    "INTJ",
-    "LST",
-    "UCP",
-    "NC",
-    "VC",
-    "PC",
-}
+_PHRASES = frozenset("NP VP PP ADJP ADVP SBAR PRT CONJP INTJ LST UCP NC VC PC".split())
 
 
 @dataclass(frozen=True)
@@ -45,6 +30,8 @@ class Layout:
     columns: int = 0
     token: int = 0
     tag: int = -1
+    prefixed: bool = False
+    """Whether its tags are mostly like B-LOC, so that a bare word among them is no label."""
 
     def cells(self, line: str) -> list[str]:
         if self.separator == "\t" and "\t" in line.strip():
@@ -100,7 +87,9 @@ def sniff(path: Path, token_column: int | None, tag_column: int | None, tagged: 
     columns = list(zip(*(cells for cells in table if len(cells) == width), strict=True))
     token = token_column - 1 if token_column else _token_column(path, columns)
     tag = tag_column - 1 if tag_column else _tag_column(path, columns, token) if tagged else token
-    return replace(layout, columns=width, token=token, tag=tag)
+    labels = [cell for cell in columns[tag] if cell not in (OUTSIDE, UNKNOWN)]
+    prefixed = tagged and 2 * sum(map(has_prefix, labels)) > len(labels)
+    return replace(layout, columns=width, token=token, tag=tag, prefixed=prefixed)
 
 
 def _token_column(path: Path, columns: list[tuple[str, ...]]) -> int:
@@ -186,5 +175,11 @@ def _pairs(layout: Layout, line: str) -> list[tuple[str, str]]:
             "length-mismatch",
             f"{len(cells)} columns where the file has {layout.columns}: {line!r:.60}. "
             "Give each token its tag, and leave a blank line between sentences.",
+        )
+    if layout.prefixed and cells[layout.tag] != UNKNOWN and not _is_tag(cells[layout.tag]):
+        raise BadExample(
+            "bad-tag",
+            f"{cells[layout.tag]!r} has no prefix, unlike the file's other tags: {line!r:.60}. "
+            "Correct the tag, or remove the line if it is a title.",
         )
     return [(cells[layout.token], cells[layout.tag])]

@@ -67,6 +67,8 @@ def _parts(tag: str) -> tuple[str, str]:
     prefix, label = (match[1], match[2]) if match else ("", tag)
     if not label.strip():
         raise BadExample("bad-tag", f"The tag {tag!r} names no label. Use O outside entities.")
+    if tag[0] == tag[-1] == '"':
+        raise BadExample("bad-tag", f"The tag {tag} is in quotes. Save the file without quoting.")
     return prefix, label
 
 

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
     from surefoot.tasks.tagging.tagger import Batch, Tagger
 
-_READER_VERSION = 1  # raise it when any file would be read differently, to retire cached rows
+_READER_VERSION = 2  # raise it when any file would be read differently, to retire cached rows
 _TOKENS_FOR_TOKENIZER = 200_000
 
 
