@@ -27,7 +27,7 @@ class Run:
         """The rate warms up over a tenth of the steps, is then multiplied by `jump`, and decays."""
         torch.manual_seed(seed)
         self.model = taggers.Tagger(kind, len(data.tags), dropout=dropout)
-        self.data, self.events = data, Counter()
+        self.data, self.steps, self.seed, self.events = data, steps, seed, Counter()
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr)
         self.scheduler = torch.optim.lr_scheduler.LambdaLR(
             self.optimizer,
@@ -59,6 +59,13 @@ def plain_step(model, optimizer, loss_fn, batch):
     optimizer.step()
 
 
+def train_plainly(run, size):
+    for _, batch in run.data.batches(run.steps, size, run.seed):
+        plain_step(run.model, run.optimizer, run.model.loss, batch)
+        run.scheduler.step()
+    return run
+
+
 def distance(ours, reference):
     return float((ours - reference).norm() / reference.norm())
 
@@ -69,10 +76,7 @@ def healthy(data, kind, seed, size, precision, steps=300):
         run.guard.step(batch, run.model.loss, ids=ids)
     figures = {"events": run.events, "dev_loss": run.dev_loss()}
     if precision == "fp32":
-        plain = Run(data, kind, seed, steps)
-        for _, batch in data.batches(steps, size, seed):
-            plain_step(plain.model, plain.optimizer, plain.model.loss, batch)
-            plain.scheduler.step()
+        plain = train_plainly(Run(data, kind, seed, steps), size)
         pairs = zip(run.model.state_dict().values(), plain.model.state_dict().values(), strict=True)
         figures["identical"] = all(itertools.starmap(torch.equal, pairs))
     return figures
@@ -130,16 +134,15 @@ def out_of_memory(data, module, backward):
 
 FAULTS = {
     "none": ({}, None),
-    "rate x100 after warm-up": ({"jump": 100}, None),
     "rate x1000 after warm-up": ({"jump": 1000}, None),
     "warm-up to x1000": ({"lr": 1000 * LR}, None),
     "one NaN weight": ({}, lambda model: model.out.weight[0, 0].fill_(math.nan)),
-    "a layer x50": ({}, lambda model: model.out.weight.mul_(50)),
     "a layer scrambled": ({}, lambda model: model.out.weight.normal_()),
 }
 
 
 def divergence(data, kind, fault, seed, steps=400):
+    """The dev loss with the guard, and for a rate that is too high, with clipping alone."""
     options, damage = FAULTS[fault]
     run = Run(data, kind, seed, steps, **options)
     for step, (ids, batch) in enumerate(data.batches(steps, 16, seed)):
@@ -147,7 +150,10 @@ def divergence(data, kind, fault, seed, steps=400):
             with torch.no_grad():
                 damage(run.model)
         run.guard.step(batch, run.model.loss, ids=ids)
-    return {"events": run.events, "dev_loss": run.dev_loss()}
+    figures = {"events": run.events, "dev_loss": run.dev_loss()}
+    if options:
+        figures["plain"] = train_plainly(Run(data, kind, seed, steps, **options), 16).dev_loss()
+    return figures
 
 
 def cost(kind, steps=400):

@@ -29,6 +29,8 @@ def is_allocation_failure(error: BaseException) -> bool:
         return error.errno == errno.ENOMEM
     if str(error) == "could not create a primitive":
         return _do_without_onednn()
+    if str(error) == "[enforce fail a":  # there was no memory even for the rest of the message
+        return True
     if isinstance(error, RuntimeError):
         return type(error).__name__ == "OutOfMemoryError" or any(s in str(error) for s in _SIGNS)
     return isinstance(error, MemoryError)

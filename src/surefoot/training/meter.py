@@ -13,8 +13,8 @@ _SECONDS = 2.0
 class Meter:
     def __init__(self, state: State, progress: float) -> None:
         self._state = state
-        self._began, self._progress_at_start = time.perf_counter(), progress
         self._reset()
+        self._began, self._progress_at_start = self._since, progress
 
     def _reset(self) -> None:
         self._loss = self._weight = self._largest_norm = 0.0
@@ -39,6 +39,8 @@ class Meter:
         now = time.perf_counter()
         if now - self._since < _SECONDS and not state.evaluation_due:
             return None
+        # The agreed clock is read before a step, so in the first figures it is a step behind.
+        seconds = now - self._since if self._since <= self._began else state.seconds - self._seconds
         done = max(progress - self._progress_at_start, 1e-9)
         figures = {
             "step": state.step,
@@ -49,7 +51,7 @@ class Meter:
             "excluded": self._excluded,
             "loss_scale": outcome.loss_scale,
             "grad_norm": self._largest_norm,
-            "rate": (state.units - self._units) / max(state.seconds - self._seconds, 1e-3),
+            "rate": (state.units - self._units) / max(seconds, 1e-3),
             "seconds_left": (now - self._began) * (1 - progress) / done,
         }
         self._reset()
