@@ -84,7 +84,7 @@ def healthy(data, kind, seed, size, precision, steps=300):
 
 def planted(data, precision):
     """Two epochs with 2% bad sentences, half of them in the gradient only, and without them."""
-    bad = random.Random(0).sample(range(len(data.train)), len(data.train) // 50)
+    bad = random.Random(1).sample(range(len(data.train)), len(data.train) // 50)
     steps, scale = 2 * (len(data.train) // 16), surefoot.LossScale(step_window=10)
     dirty, clean = (
         Run(data, "convolution", 0, steps, dropout=0, precision=precision, loss_scale=scale)
