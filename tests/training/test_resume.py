@@ -214,7 +214,9 @@ def test_raising_steps_passes_default_epochs_and_names_epochs_that_were_set(line
 
 def test_a_position_from_another_layout_is_not_trusted(run):
     store = Store(run / "checkpoints")
-    parts = {name: store.load(200, name) for name in ("model", "optimizer", "state", "spec")}
+    parts = {
+        name: store.load(200, name) for name in ("model", "optimizer", "guard", "state", "spec")
+    }
     parts["state"] |= {"layout": "older", "position": (3, 41, 7, 100.0)}
     shutil.rmtree(store.path(200))
     store.save(200, parts)

@@ -1,6 +1,7 @@
 """The command line: parse, call, print. Commands import late, so that `--help` is quick."""
 
 import io
+import os
 import sys
 from typing import Annotated, NoReturn
 
@@ -61,7 +62,12 @@ def _stop(number: int) -> None:
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    print(message, file=sys.stderr)
+    lines = [(sys.stderr, message)]
     if "--json" in sys.argv:
-        print(to_json({"error": message, "exit_status": status}))
+        lines.append((sys.stdout, to_json({"error": message, "exit_status": status})))
+    for stream, line in lines:
+        try:
+            print(line, file=stream, flush=True)
+        except BrokenPipeError:  # nobody is reading, and the status must still tell
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     sys.exit(status)
