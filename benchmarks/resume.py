@@ -25,7 +25,7 @@ def wait_for_step(process, store, step):
 def kills(folder, data, workers):
     """Each start lives for a random time, from an empty cache on, until one reaches the end."""
     folder = empty_folder(folder / f"kills-{workers}")
-    more = ["--workers", workers, "--set", "checkpoints.every=20"]
+    more = ["--workers", workers, "--set", "checkpoints.every=20", "--set", "train.steps=300"]
     command = train_command(*data, folder / "unbroken", folder / "cache-a", *more)
     unbroken = json.loads(measure(command, folder / "unbroken.log").stdout)
 
@@ -34,7 +34,7 @@ def kills(folder, data, workers):
     while True:
         process = start(command, folder / "killed.log")
         try:
-            status = process.wait(chance.uniform(0.5, 6))
+            status = process.wait(chance.uniform(0.5, 10))
             break
         except subprocess.TimeoutExpired:
             process.kill()
@@ -46,7 +46,7 @@ def kills(folder, data, workers):
     return {"identical": same, "kills": len(steps), "saved_at": steps, "steps": killed["steps"]}
 
 
-def resume_times(folder, data, steps=1800):
+def resume_times(folder, data, steps=940):
     """Seconds from the command to the checkpoint one step after the resumed one."""
     folder = empty_folder(folder / "seek")
     command = train_command(
@@ -75,8 +75,9 @@ def main():
         addresses.write(work / "addresses", "train", 850_000, 71),
         addresses.write(work / "addresses", "dev", 20_000, 2),
     )
+    small = addresses.write(work / "addresses", "train", 120_000, 10)
     for workers in (1, 2):
-        results.get(f"{workers} workers", kills, folder, data, workers)
+        results.get(f"{workers} workers", kills, folder, (small, data[1]), workers)
     results.get("seconds to resume", resume_times, folder, data)
 
 

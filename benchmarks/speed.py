@@ -68,7 +68,7 @@ def predict(folder):
 def main():
     arguments = parser(__doc__)
     arguments.add_argument("--rows", type=int, default=1_700_000)
-    arguments.add_argument("--repeats", type=int, default=3)
+    arguments.add_argument("--repeats", type=int, default=2)
     args = arguments.parse_args()
     results, folder = Results(args.work / "speed.json"), args.work / "speed"
     folder.mkdir(exist_ok=True)

@@ -1,7 +1,10 @@
 """Failed allocations: telling them from bugs, outlasting them, and having them come in time."""
 
+import ctypes
 import errno
 import gc
+import mmap
+import platform
 import sys
 import time
 import warnings
@@ -21,6 +24,7 @@ _SIGNS = (
     "Cannot allocate memory",
 )
 _HEADROOM = 0.92  # for what is resident without being allocated, such as code
+_before_trim = 0  # gaps that were handed back can be filled again without any new allocation
 
 
 def is_allocation_failure(error: BaseException) -> bool:
@@ -64,6 +68,20 @@ def patiently(work: Callable[[], T]) -> T:
     return work()
 
 
+def trim() -> None:
+    """Hand the heap's gaps back to the system."""
+    global _before_trim
+    if platform.libc_ver()[0] == "glibc":
+        _before_trim = _resident_and_mapped()[0]
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _resident_and_mapped() -> tuple[int, int]:
+    with open("/proc/self/statm", "rb", buffering=0) as file:
+        pages = file.read().split()
+    return int(pages[1]) * mmap.PAGESIZE, int(pages[5]) * mmap.PAGESIZE
+
+
 @contextmanager
 def within(limit: int | None) -> Iterator[None]:
     """Make an allocation fail if it could take this process past `limit` resident bytes.
@@ -75,12 +93,9 @@ def within(limit: int | None) -> Iterator[None]:
         return
     import resource
 
-    with open("/proc/self/statm", "rb", buffering=0) as file:
-        _, resident, _, _, _, mapped, _ = (
-            int(n) * resource.getpagesize() for n in file.read().split()
-        )
+    resident, mapped = _resident_and_mapped()
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    cap = mapped + max(0, int(_HEADROOM * (limit - resident)))
+    cap = mapped + max(0, int(_HEADROOM * (limit - max(resident, _before_trim))))
     resource.setrlimit(
         resource.RLIMIT_DATA, (cap if soft == resource.RLIM_INFINITY else min(cap, soft), hard)
     )

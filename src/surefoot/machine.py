@@ -1,9 +1,7 @@
 """The cores and memory that this process may really use, which in a container is not the host's."""
 
 import ctypes
-import gc
 import os
-import platform
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -62,13 +60,6 @@ def memory_in_use(pids: list[int]) -> int:
         except psutil.NoSuchProcess:  # it has ended, and holds nothing
             continue
     return total
-
-
-def release_memory() -> None:
-    """Hand back to the system what the allocators keep for reuse."""
-    gc.collect()
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def has_gpu_driver() -> bool:

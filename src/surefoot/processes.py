@@ -30,6 +30,8 @@ _TUNING = {
     # By default glibc returns a step's tensors to the system and faults them in again on the next.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
+    # Small blocks that glibc holds for reuse split the gaps that tensors need, and the heap grows.
+    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
     # Data is read in bursts, and Arrow's allocator would keep what each burst needed.
     "MIMALLOC_PURGE_DELAY": "0",
     # OpenMP threads that spin for long while they wait are ruinous on a machine with other work.

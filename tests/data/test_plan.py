@@ -55,7 +55,7 @@ def test_an_epoch_has_each_example_once_in_batches_of_the_size(by_label, by_size
     batches = epoch(plan)
     assert plan.pools > 4
     assert Counter(Counter(name for batch in batches for name in ids(batch)).values()) == {1: ROWS}
-    assert all(900 < sizes(batch.rows()).sum() <= 2000 for batch in batches)
+    assert all(900 < sizes(batch.pool)[batch.members].sum() <= 2000 for batch in batches)
     assert plan.epochs_at(batches[-1].after) == 1
 
 
@@ -94,14 +94,14 @@ def test_batches_by_size_need_little_padding(by_label):
     batches = list(
         takewhile(lambda b: not b.after.epoch, Plan(by_label, 0, 500, True).batches(Position()))
     )
-    padded = sum(len(batch.members) * sizes(batch.rows()).max() for batch in batches)
-    assert padded / sum(sizes(batch.rows()).sum() for batch in batches) < 1.05
+    padded = sum(len(batch.members) * sizes(batch.pool)[batch.members].max() for batch in batches)
+    assert padded / sum(sizes(batch.pool)[batch.members].sum() for batch in batches) < 1.05
 
 
 @pytest.mark.parametrize(("workers", "limit"), [(1, 100), (2, 1e9), (3, 45), (200, 1e9)])
 def test_workers_and_micro_batches_only_cut_the_batch(by_label, workers, limit):
     batch = next(Plan(by_label, 0, 1000).batches(Position()))
-    rows = Rows(batch.rows(), None, None, Group(), limit)
+    rows = Rows(batch.pool, batch.members, None, None, Group(), limit)
     shares = (rows.share_of(np.arange(rows.count), rank, workers) for rank in range(workers))
     pieces = [piece for share in shares for piece in Cut().pieces(rows, share)]
     assert [rows.ids[member][2] for piece in pieces for member in piece] == ids(batch)

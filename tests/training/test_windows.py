@@ -26,7 +26,7 @@ def test_it_is_trained_on_and_scored_in_windows(tmp_path):
     settings = Settings().updated(task.defaults(corpus))
     learner = Learner(Job(settings, corpus, corpus, tmp_path), model, Group())
     learner.host.listener = said.append
-    learner.train_on(rows, 1, [])
+    learner.train_on(learner.examples(rows), 1, [])
     whole = Scorer(task, model, torch.device("cpu")).run(iter([rows]))
 
     def eat(_, inputs):
@@ -34,7 +34,7 @@ def test_it_is_trained_on_and_scored_in_windows(tmp_path):
 
     model.register_forward_pre_hook(eat)
     with address_space(1200):
-        outcome, _ = learner.train_on(rows, 0, [])
+        outcome, _ = learner.train_on(learner.examples(rows), 0, [])
         windowed = Scorer(task, model, torch.device("cpu")).run(iter([rows]))
     assert (outcome.applied, outcome.weight, outcome.excluded) == (True, 114, [])
     assert any("a.jsonl:2 does not fit in memory whole" in entry["message"] for entry in said)

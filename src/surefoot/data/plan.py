@@ -45,9 +45,6 @@ class Batch:
     members: NDArray[np.int64]
     after: Position
 
-    def rows(self) -> pa.Table:
-        return self.pool.take(self.members)
-
 
 class _Pool(NamedTuple):
     rows: pa.Table

@@ -10,7 +10,7 @@ from surefoot.checkpoints.store import Store
 from surefoot.events import Event, Listener, incident
 from surefoot.tasks.base import Spec
 from surefoot.training.job import Job
-from surefoot.training.step import Learner
+from surefoot.training.step import Learner, Rows
 
 _WORTH_KEEPING = ("bad-example", "overflow", "fails-in-company", "spike")
 _MOST_CURED = 8
@@ -26,11 +26,11 @@ class Failures:
     def __init__(self, job: Job, learner: Learner, spec: Spec, emit: Listener) -> None:
         self._job, self._learner, self._spec, self._emit = job, learner, spec, emit
         self._store = store_of(job.folder)
-        self._rows: pa.Table | None = None
+        self._rows: Rows | None = None
         self._step, self._in_fp32 = 0, list[str]()
         learner.host.listener, learner.host.on_giving_up = self._hear, self.giving_up
 
-    def watch(self, step: int, rows: pa.Table) -> None:
+    def watch(self, step: int, rows: Rows) -> None:
         self._step, self._rows = step, rows
         self._in_fp32 = self._learner.kit.runner.precision.in_fp32
 
@@ -64,7 +64,9 @@ class Failures:
         }
         try:
             self._store.remove(self._step)
-            self._store.save(self._step, {"about": about, "rows": _packed(self._rows), **parts})
+            self._store.save(
+                self._step, {"about": about, "rows": _packed(self._rows.table()), **parts}
+            )
         except OSError as error:
             message = f"Step {self._step}'s batch could not be kept for replay: {error}."
             self._emit(incident("batch-not-kept", message, step=self._step))

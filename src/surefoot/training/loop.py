@@ -5,17 +5,14 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import pyarrow as pa
 from torch import nn
 
 from surefoot.checkpoints.store import Store
 from surefoot.data.corpus import Corpus
 from surefoot.data.plan import Batch, Position
-from surefoot.data.rows import CONTINUES, row_ids, sizes
 from surefoot.errors import InputError, did_you_mean
 from surefoot.events import Listener, event
 from surefoot.guard.host import OutOfRemedies
-from surefoot.guard.step import Outcome
 from surefoot.quantities import as_seconds
 from surefoot.tasks.saved import SavedModel
 from surefoot.training.failures import Failures
@@ -81,7 +78,7 @@ class Loop:
         state, before = self.state, self.progress()
         factor = state.schedule.factor(self.spent(), self._spent(state.step + 1, batch.after))
         elapsed = time.perf_counter() - self._clock - state.seconds if self.group.leads else 0
-        rows = batch.rows()
+        rows = self.learner.examples(batch.pool, batch.members)
         self._failures.watch(state.step + 1, rows)
         outcome, (stops, elapsed) = self.learner.train_on(
             rows, factor, [self.stop_requested(), elapsed]
@@ -89,7 +86,7 @@ class Loop:
         self.stopping = stops > 0
 
         state.step, state.position, state.factor = state.step + 1, batch.after, factor
-        examples, units = _trained_on(rows, outcome)
+        examples, units = rows.totals(set(outcome.excluded)) if outcome.applied else (0, 0)
         state.examples, state.units = state.examples + examples, state.units + units
         state.seconds += elapsed
         after, every = self.progress(), self.settings.train.eval_every
@@ -149,7 +146,7 @@ class Loop:
                 if model is self.learner.model and not self.learner.model_is_sound():
                     continue  # it has been rolled back
                 if error.rows is not None and model is self.learner.model:
-                    self._failures.watch(self.state.step, error.rows)
+                    self._failures.watch(self.state.step, self.learner.examples(error.rows))
                     self._failures.giving_up(str(error))
                 raise
             self.stopping = scores is None
@@ -185,13 +182,3 @@ class Loop:
     def export(self) -> None:
         if self.group.leads and self.state.best:
             self.best_model.write(self.learner.model, self.state.best)
-
-
-def _trained_on(rows: pa.Table, outcome: Outcome) -> tuple[int, float]:
-    """Examples and units. A document in several windows is one example."""
-    if not outcome.applied:
-        return 0, 0
-    if excluded := set(outcome.excluded):
-        rows = rows.filter([row not in excluded for row in row_ids(rows)])
-    continued = rows[CONTINUES].to_numpy().sum() if CONTINUES in rows.column_names else 0
-    return len(rows) - int(continued), float(sizes(rows).sum())

@@ -11,7 +11,7 @@ import pyarrow as pa
 import torch
 from torch import nn
 
-from surefoot import machine
+from surefoot import allocation, machine
 from surefoot.checkpoints.store import Store
 from surefoot.data.rows import sizes
 from surefoot.errors import InputError
@@ -59,10 +59,12 @@ def prepare(job: Job, group: Group) -> Prepared:
     # Before any limit is set: a first pass loads code, which cannot survive a failed allocation.
     rows = job.dev.sample(1)
     Scorer(learner.task, model, group.device).run(iter([rows.slice(sizes(rows).argmin(), 1)]))
-    machine.release_memory()
+    allocation.recover()
+    allocation.trim()
     learner.kit.runner.memory_limit = _share_of_memory(job, group)
     learner.fit_to_memory(_worst_micro_batch(job, learner))
-    machine.release_memory()
+    allocation.recover()
+    allocation.trim()
     return Prepared(spec, learner, state)
 
 

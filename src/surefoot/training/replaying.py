@@ -12,7 +12,6 @@ from torch import nn
 from surefoot import allocation
 from surefoot.checkpoints.store import Store
 from surefoot.cuts import runs
-from surefoot.data.rows import row_ids
 from surefoot.errors import GaveUp, InputError
 from surefoot.guard import culprits, diagnosis, overflow
 from surefoot.guard.passes import Piece, Runner
@@ -42,7 +41,7 @@ def replay(run: Path, step: int | None, task_name: str | None) -> dict[str, Any]
     runner = Runner(model.to(device).train(), about["precision"], rehearse, None)
     runner.parameters = [p for p in model.parameters() if p.requires_grad]
     runner.precision.in_fp32 = about["in_fp32"]
-    rows = Rows(failures.load_rows(store, step), task, model, Group(device=device), math.inf)
+    rows = Rows(failures.load_rows(store, step), None, task, model, Group(device=device), math.inf)
     result = {key: about[key] for key in ("diagnosis", "precision", "loss_scale", "in_fp32")}
     try:
         found = _examine(runner, _failing_piece(runner, rows, step, about), about["loss_scale"])
@@ -106,7 +105,7 @@ def _examine(runner: Runner, piece: Piece, scale: float) -> dict[str, Any]:
     damage, bad = diagnosis.damage(runner, None), {}
     if not exact.trial.passed and not damage:
         bad = culprits.find(runner, piece, _MOST_NAMED, proven=True).bad
-    names = row_ids(piece.examples.batch)
+    names: list[Any] = piece.examples.ids
     return {
         "passes": as_run.trial.passed,
         "passes_in_fp32": exact.trial.passed,

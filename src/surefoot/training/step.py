@@ -10,7 +10,7 @@ import pyarrow as pa
 import torch
 from torch import nn
 
-from surefoot.data.rows import RowId, row_ids, sizes
+from surefoot.data.rows import CONTINUES, FILE, ID, LINE, RowId, row_ids, sizes
 from surefoot.events import Event, Listener, ignore, place
 from surefoot.guard.examples import Examples, Members, as_loss
 from surefoot.guard.guard import Guard
@@ -29,23 +29,41 @@ _FAR_LOWER = 4
 
 
 class Rows(Examples):
-    """A step's whole batch, of which this rank runs its share."""
+    """A step's whole batch, of which this rank runs its share. Only that is copied from `pool`."""
 
     shared = named = is_part = True
 
     def __init__(
-        self, rows: pa.Table, task: Task, model: nn.Module, group: Group, micro_batch: float
+        self,
+        pool: pa.Table,
+        places: Members | None,
+        task: Task,
+        model: nn.Module,
+        group: Group,
+        micro_batch: float,
     ) -> None:
-        self.batch, self.count, self.micro_batch = rows, len(rows), micro_batch
+        self._pool, self._places = pool, np.arange(len(pool)) if places is None else places
+        self.count, self.micro_batch = len(self._places), micro_batch
         self._task, self._model, self._group = task, model, group
+
+    def table(self) -> pa.Table:
+        return self._pool.take(self._places)
+
+    def totals(self, without: set[Hashable]) -> tuple[int, float]:
+        """Examples and units. A document in several windows is one example."""
+        places = self._places[[one not in without for one in self.ids]] if without else self._places
+        continued = 0
+        if CONTINUES in self._pool.column_names:
+            continued = int(self._pool[CONTINUES].take(places).to_numpy().sum())
+        return len(places) - continued, float(sizes(self._pool)[places].sum())
 
     @cached_property
     def ids(self) -> list[Hashable]:
-        return [*row_ids(self.batch)]
+        return [*row_ids(self._pool.select([FILE, LINE, ID]).take(self._places))]
 
     @cached_property
     def sizes(self) -> Any:
-        return sizes(self.batch)
+        return sizes(self._pool)[self._places]
 
     def share(self, members: Members) -> Members:
         return self.share_of(members, self._group.rank, self._group.size)
@@ -57,7 +75,7 @@ class Rows(Examples):
         return members[middles.astype(int) == rank]  # type: ignore[no-any-return]
 
     def windows(self, member: int) -> "Rows | None":
-        windows = self._task.halves(self.batch.slice(member, 1))
+        windows = self._task.halves(self._take(np.array([member])))
         return None if windows is None else self._alone(windows)
 
     def loss(self, members: Members) -> Loss:
@@ -68,11 +86,11 @@ class Rows(Examples):
         return self._alone(self._take(members))
 
     def _take(self, members: Members) -> pa.Table:
-        return self.batch.take(members)
+        return self._pool.take(self._places[members])
 
     def _alone(self, rows: pa.Table) -> "Rows":
         group = Group(device=self._group.device)
-        return Rows(rows, self._task, self._model, group, self.micro_batch)
+        return Rows(rows, None, self._task, self._model, group, self.micro_batch)
 
 
 class RunHost(Host):
@@ -139,12 +157,12 @@ class Learner(Guard):
         self.kit.most_quarantined = settings.guard.max_bad_fraction * rows - job.train.rejected
 
     def train_on(
-        self, rows: pa.Table, factor: float, votes: list[float]
+        self, rows: Rows, factor: float, votes: list[float]
     ) -> tuple[Outcome, list[float]]:
         """One step at `factor` times the peak rate. `votes` come back summed over the ranks."""
         seed_noise(self._seed, self.kit.steps + 1, self.group.rank, self.group.device)
         self.optimizer.set_rate(factor)
-        self._accumulate(self.examples(rows))
+        self._accumulate(rows)
         return self._apply(votes)
 
     def state_dict(self) -> dict[str, Any]:
@@ -162,8 +180,8 @@ class Learner(Guard):
         """`verify`, with a batch that was good run again as well."""
         return self._verify(by_experiment=True)
 
-    def examples(self, rows: pa.Table) -> Rows:
-        return Rows(rows, self.task, self.model, self.group, self._micro)
+    def examples(self, pool: pa.Table, places: Members | None = None) -> Rows:
+        return Rows(pool, places, self.task, self.model, self.group, self._micro)
 
     @property
     def micro_batch(self) -> float:

@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from surefoot import machine
+from surefoot import allocation, machine
 from surefoot.data.corpus import Corpus
 from surefoot.data.plan import Position
 from surefoot.data.rows import RowId
@@ -74,7 +74,7 @@ def rehearse(job: Job) -> tuple[list[Event], str | None]:
     learner.kit.recovery.history.use(InMemory())
     try:
         for batch in islice(job.plan().batches(Position()), _BATCHES_TO_REHEARSE):
-            learner.train_on(batch.rows(), 0, [])
+            learner.train_on(learner.examples(batch.pool, batch.members), 0, [])
     except OutOfRemedies as error:
         return events, str(error)
     return events, None
@@ -132,6 +132,6 @@ def _final_scores(loop: Loop) -> dict[str, Any] | None:
     if best["step"] != loop.state.step:
         for parameter in model.parameters():  # so that two models are never held at once
             parameter.data = parameter.new_empty(0)
-        machine.release_memory()
+        allocation.trim()
         model = loop.best_model.load().to(loop.group.device)
     return loop.score(model, job.dev)
