@@ -1,0 +1,1 @@
+"""Readers of what other training tools leave behind. None runs code from the files."""
