@@ -6,8 +6,9 @@ nothing touches it.
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,12 +45,20 @@ class Checkpoint:
     """Why it must stay though it has no role, such as "it may still be being written"."""
     rank: int | None = None
     """1 for the best score, 2 for the next and so on. None if it has no score."""
+    in_series: bool = True
+    """False for a copy of the best, an export and the like: they are not among the last N."""
+
+    @property
+    def resumable(self) -> bool:
+        return self.problem is None and any(file.resumes for file in self.files)
 
 
 class Folder(ABC):
     """A reader for one tool's folders. It changes nothing but in `remove`."""
 
     kind: str
+    entry = Path()
+    """What was asked for: the root, or one checkpoint in it."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -62,9 +71,21 @@ class Folder(ABC):
         """Those that are understood and belong to no one checkpoint, such as logs."""
         return []
 
+    def contents(self) -> list[Path]:
+        """Every file and link, understood or not."""
+        return sorted(path.relative_to(self.root) for path in walk(self.root))
+
+    def notes(self) -> list[str]:
+        """Sentences that its owner should read before resuming or deleting."""
+        return []
+
     @abstractmethod
     def damage(self, checkpoint: Checkpoint) -> list[str]:
         """Read all of it. Each finding names a file, and none means that it is whole."""
+
+    def without_checksum(self, checkpoint: Checkpoint) -> list[Path]:
+        """Its files in which `damage` can see a broken structure, but not a changed value."""
+        return []
 
     @abstractmethod
     def weights(self, checkpoint: Checkpoint) -> Mapping[str, Tensor]:
@@ -73,6 +94,10 @@ class Folder(ABC):
     def rewritten(self, kept: Sequence[Checkpoint]) -> dict[Path, bytes]:
         """The new content of files that point at checkpoints: only at `kept`, by relative paths."""
         return {}
+
+    def relocated(self, kept: Sequence[Checkpoint]) -> dict[Path, bytes]:
+        """Likewise, for a copy that holds only `kept`."""
+        return self.rewritten(kept)
 
     def exclusive(self) -> AbstractContextManager[None]:
         """Keep a run out while files are deleted, or raise `InputError` if one is in."""
@@ -85,3 +110,21 @@ class Folder(ABC):
         for parent in sorted({p for f in checkpoint.files for p in f.path.parents[:-1]})[::-1]:
             if not any((self.root / parent).iterdir()):
                 (self.root / parent).rmdir()
+
+
+def walk(folder: Path) -> Iterator[Path]:
+    """The files and links below a folder. It does not follow the links."""
+    with os.scandir(folder) as found:
+        entries = sorted(found, key=lambda entry: entry.name)
+    for entry in entries:
+        if entry.is_dir(follow_symlinks=False):
+            yield from walk(folder / entry.name)
+        else:
+            yield folder / entry.name
+
+
+def series(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
+    """The complete regular saves up to the latest, oldest first. Failing those, all complete."""
+    end = next((n + 1 for n, one in enumerate(checkpoints) if "latest" in one.roles), None)
+    complete = [one for one in checkpoints[:end] if one.problem is None]
+    return [one for one in complete if one.in_series] or complete

@@ -1,1 +1,5 @@
-"""Readers of what other training tools leave behind. None runs code from the files."""
+"""Readers of what other tools leave behind. Only reading a tensor's values imports torch."""
+
+from surefoot.foreign.detection import detect, read_weights
+
+__all__ = ["detect", "read_weights"]

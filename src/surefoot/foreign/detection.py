@@ -1,0 +1,74 @@
+"""Which reader a path is for."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from surefoot.checkpoints.inventory import Folder
+from surefoot.errors import InputError
+from surefoot.foreign import formats
+from surefoot.foreign.icefall import IcefallFolder
+from surefoot.foreign.lightning import LightningFolder
+from surefoot.foreign.reader import Reader
+from surefoot.foreign.single import LoneFile, OneOf
+from surefoot.foreign.spacy import SpacyFolder
+from surefoot.foreign.tensorflow import TensorFlowFolder
+from surefoot.foreign.tf_bundle import Bundle
+from surefoot.foreign.trainer import TrainerFolder
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_READERS: Sequence[Callable[[Path], Reader]] = (
+    TensorFlowFolder,
+    LightningFolder,
+    IcefallFolder,
+    SpacyFolder,
+    TrainerFolder,
+)
+_BY_NAME: dict[str, Callable[[Path], Reader]] = {
+    r"checkpoint-\d+": TrainerFolder,
+    r"model-(best|last)": SpacyFolder,
+    r".+\.pt": IcefallFolder,
+    r".+\.ckpt": LightningFolder,
+}
+
+
+def detect(path: Path) -> Folder | None:
+    """The reader for a folder of checkpoints or for one checkpoint, or None if there is none."""
+    if not path.is_dir() and (prefix := _prefix(path)):
+        return _one_of(TensorFlowFolder(prefix.parent), prefix.name)
+    if not path.exists():
+        return None
+    for pattern, reader in _BY_NAME.items():
+        if re.fullmatch(pattern, path.name) and (one := _one_of(reader(path.parent), path.name)):
+            return one
+    choices = [reader(path) for reader in _READERS] if path.is_dir() else [LoneFile(path)]
+    return next((folder for folder in choices if folder.recognised()), None)
+
+
+def read_weights(file: Path) -> Mapping[str, Tensor]:
+    """The model in one file or at a TensorFlow prefix. A tensor is read when it is asked for."""
+    if prefix := _prefix(file):
+        return Bundle(prefix).weights()
+    if not file.is_file() or file.suffix not in formats.TENSORS:
+        what = "is not a file of weights" if os.path.lexists(file) else "does not exist"
+        endings = ", ".join(formats.TENSORS)
+        raise InputError(f"{file} {what}. Name one that ends in {endings} or .index.")
+    return formats.weights(file)
+
+
+def _prefix(path: Path) -> Path | None:
+    prefix = re.sub(r"\.(index|meta|data-\d{5}-of-\d{5})$", "", str(path))
+    return Path(prefix) if os.path.isfile(f"{prefix}.index") else None
+
+
+def _one_of(folder: Folder, name: str) -> Folder | None:
+    for one in folder.checkpoints():
+        if one.files and (one.name == name or any(f.path == Path(name) for f in one.files)):
+            return OneOf(folder, one)
+    return None

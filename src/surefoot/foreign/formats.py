@@ -1,0 +1,97 @@
+"""Files that are known by their ending: how to check them, and how to read their weights."""
+
+from __future__ import annotations
+
+import json
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from safetensors import SafetensorError, safe_open
+
+from surefoot.checkpoints.inventory import Checkpoint
+from surefoot.foreign.reader import CHUNK, Damaged, Reader, Weights, opened
+from surefoot.foreign.torch_file import TorchFile
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+TORCH = (".pt", ".pth", ".bin", ".ckpt")
+TENSORS = (".safetensors", *TORCH)
+
+
+def read_json(file: Path) -> Any:
+    with opened(file) as stream:
+        try:
+            return json.load(stream)
+        except (ValueError, RecursionError) as error:
+            raise Damaged(file, f"is not valid JSON ({error})") from error
+
+
+def read_object(file: Path) -> dict[str, Any]:
+    if not isinstance(value := read_json(file), dict):
+        raise Damaged(file, "is not a JSON object")
+    return value
+
+
+def read_through(file: Path) -> None:
+    """Only a failing disk shows in this."""
+    with opened(file) as stream:
+        while stream.read(CHUNK):
+            pass
+
+
+def check_structure(file: Path) -> None:
+    """What can be seen of a file of tensors without reading their values."""
+    if file.suffix == ".safetensors":
+        _names(file)
+    elif file.suffix in TORCH:
+        TorchFile(file)
+
+
+def check(file: Path) -> None:
+    if file.suffix in TORCH:
+        TorchFile(file).verify()
+    elif file.suffix == ".json":
+        read_json(file)
+    else:
+        check_structure(file)
+        read_through(file)
+
+
+def has_checksums(file: Path) -> bool:
+    """Of a file that `check` passed."""
+    return file.suffix in TORCH and TorchFile(file).checksummed
+
+
+def weights(file: Path) -> Weights:
+    if file.suffix == ".safetensors":
+        return Weights({name: partial(_tensor, file, name) for name in _names(file)})
+    return TorchFile(file).weights()
+
+
+class FileReader(Reader):
+    """A folder in which each checkpoint is the one file that it is named for."""
+
+    def check(self, file: Path) -> None:
+        check(file)
+
+    def without_checksum(self, checkpoint: Checkpoint) -> list[Path]:
+        return [] if has_checksums(self.root / checkpoint.name) else [Path(checkpoint.name)]
+
+    def weights(self, checkpoint: Checkpoint) -> Weights:
+        return weights(self.root / checkpoint.name)
+
+
+def _names(file: Path) -> list[str]:
+    try:
+        with opened(file), safe_open(file, "numpy") as tensors:
+            return list(tensors.keys())
+    except SafetensorError as error:
+        raise Damaged(file, f"is cut short or garbled ({error})") from error
+
+
+def _tensor(file: Path, name: str) -> Tensor:
+    with safe_open(file, "pt") as tensors:  # opened anew, so that its pages are let go
+        tensor: Tensor = tensors.get_tensor(name).clone()
+    return tensor

@@ -1,0 +1,125 @@
+"""What the readers share: how damage is told, and weights that are read one at a time."""
+
+from __future__ import annotations
+
+import os
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
+
+from surefoot.checkpoints.inventory import Checkpoint, File, Folder, Role
+from surefoot.errors import InputError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+CHUNK = 1 << 20
+
+
+class Damaged(InputError):
+    """`why` goes on from the file's name, as in "is cut short"."""
+
+    def __init__(self, file: Path, why: str) -> None:
+        super().__init__(file, why)
+        self.file, self.why = file, why
+
+    def __str__(self) -> str:
+        return f"{self.file} {self.why}. Restore it from a copy, or use another checkpoint."
+
+
+class Weights(Mapping[str, "Tensor"]):
+    def __init__(self, readers: Mapping[str, Callable[[], Tensor]]) -> None:
+        self.readers = readers
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.readers[name]()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.readers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.readers)
+
+    def __len__(self) -> int:
+        return len(self.readers)
+
+
+class Reader(Folder):
+    """A folder whose checkpoints are verified a file at a time."""
+
+    @abstractmethod
+    def recognised(self) -> bool: ...
+
+    @abstractmethod
+    def check(self, file: Path) -> None:
+        """Read all of it, and raise `Damaged` if it is not whole."""
+
+    def damage(self, checkpoint: Checkpoint) -> list[str]:
+        findings = [checkpoint.problem]
+        for file in checkpoint.files:
+            try:
+                findings.append(self.finding(self.check, self.root / file.path))
+            except OSError as error:
+                findings.append(f"{file.path.as_posix()} cannot be read ({error.strerror})")
+        return list(dict.fromkeys(filter(None, findings)))
+
+    def finding(self, look: Callable[[Path], object], path: Path) -> str | None:
+        try:
+            look(path)
+        except Damaged as error:
+            return self.told(error)
+        return None
+
+    def told(self, error: Damaged) -> str:
+        return f"{error.file.relative_to(self.root).as_posix()} {error.why}"
+
+    def logs(self, *patterns: str) -> list[File]:
+        found = {path for pattern in patterns for path in self.root.glob(pattern) if path.is_file()}
+        return [File(path.relative_to(self.root), "log") for path in sorted(found)]
+
+
+def with_roles(
+    checkpoints: Sequence[Checkpoint], ranked: Sequence[str], latest: str | None = None
+) -> list[Checkpoint]:
+    """`ranked` holds names, the best first. The latest is by default the last that resumes."""
+    resumable = [one for one in checkpoints if one.resumable]
+    regular = [one for one in resumable if one.in_series] or resumable
+    latest = latest or (regular[-1].name if regular else None)
+    ranks = {name: rank for rank, name in enumerate(dict.fromkeys(ranked), 1)}
+
+    def roles(name: str) -> list[Role]:
+        has: dict[Role, bool] = {"latest": name == latest, "best": ranks.get(name) == 1}
+        return [role for role in has if has[role]]
+
+    return [replace(one, roles=roles(one.name), rank=ranks.get(one.name)) for one in checkpoints]
+
+
+def parts_of(path: str) -> list[str]:
+    """The parts of a path that was written on any system."""
+    return path.replace("\\", "/").rstrip("/").split("/")
+
+
+def opened(file: Path) -> BinaryIO:
+    if not file.is_file():
+        raise Damaged(file, "leads to no file" if os.path.lexists(file) else "is missing")
+    return file.open("rb")
+
+
+def read_at(file: Path, start: int, size: int) -> bytearray:
+    with opened(file) as stream:
+        if min(start, size) < 0 or start + size > file.stat().st_size:
+            raise Damaged(file, "is cut short")
+        stream.seek(start)
+        data = bytearray(size)
+        stream.readinto(data)  # type: ignore[attr-defined]
+    return data
+
+
+def as_tensor(data: bytearray, dtype: str) -> Tensor:
+    """A flat tensor over little-endian bytes."""
+    import torch
+
+    kind = getattr(torch, dtype)
+    return torch.frombuffer(data, dtype=kind) if data else torch.empty(0, dtype=kind)

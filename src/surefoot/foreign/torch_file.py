@@ -1,0 +1,161 @@
+"""A file from `torch.save`: a zip with a CRC for each member, or the stream from before 1.6."""
+
+from __future__ import annotations
+
+import io
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from surefoot.errors import InputError
+from surefoot.foreign.pickles import UNREADABLE, StandIn, Storage, StoredTensor, Unpickler
+from surefoot.foreign.reader import CHUNK, Damaged, Weights, as_tensor, opened, read_at
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_OLD_MAGIC = 0x1950A86A20F9469CFC6C
+_MODEL_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "module", "net", "weights")
+_NUMBERS = {"float16": "<e", "float32": "<f", "float64": "<d", "int32": "<i", "int64": "<q"}
+
+
+class TorchFile:
+    """`content` is what was saved, with a `StoredTensor` in the place of each tensor."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checksummed, self._big_endian = False, False
+        self._members: dict[str, zipfile.ZipInfo] = {}
+        self._starts: dict[str, int] = {}
+        with opened(path) as stream:
+            magic = stream.read(2)
+            stream.seek(0)
+            if magic != b"PK" and not magic.startswith(b"\x80"):
+                raise Damaged(path, "is not a file from torch.save" if magic else "is empty")
+            with self._parsing():
+                self.content: Any = self._zip(stream) if magic == b"PK" else self._old(stream)
+
+    def get(self, key: str) -> Any:
+        return self.content.get(key) if isinstance(self.content, dict) else None
+
+    def number(self, value: object) -> float | None:
+        """A number from `content`, which may be a tensor of one element."""
+        if isinstance(value, StoredTensor) and value.span()[1] and set(value.shape) <= {1}:
+            if value.dtype == "bfloat16":
+                return float(struct.unpack("<f", b"\0\0" + self._bytes(value))[0])
+            if value.dtype in _NUMBERS:
+                return float(struct.unpack(_NUMBERS[value.dtype], self._bytes(value))[0])
+        return value if isinstance(value, int | float) else None
+
+    def verify(self) -> None:
+        if self.checksummed:
+            with self._parsing(), zipfile.ZipFile(self.path) as archive:
+                for member in archive.infolist():
+                    with archive.open(member) as stream:
+                        while stream.read(CHUNK):
+                            pass
+
+    def weights(self) -> Weights:
+        found = _model_in(self.content)
+        if found is None:
+            raise InputError(
+                f"{self.path} has no dictionary of tensors at its top or under any of "
+                f"{', '.join(_MODEL_KEYS)}. Save the model's state_dict() with torch.save."
+            )
+        if self._big_endian:
+            raise InputError(f"{self.path} is big-endian. Load and save it with torch first.")
+        for name, value in found.items():
+            if isinstance(value, StandIn) and value.name.startswith("_rebuild"):
+                raise InputError(
+                    f"{self.path}: {name} is sparse, quantized or otherwise not a plain tensor. "
+                    "Save it as a plain one."
+                )
+        tensors = {name: one for name, one in found.items() if isinstance(one, StoredTensor)}
+        return Weights({str(name): partial(self._tensor, one) for name, one in tensors.items()})
+
+    @contextmanager
+    def _parsing(self) -> Iterator[None]:
+        try:
+            yield
+        except (zipfile.BadZipFile, zlib.error, struct.error, RuntimeError, *UNREADABLE) as error:
+            if "CRC" in str(error):
+                raise Damaged(self.path, "does not match its checksum") from error
+            raise Damaged(self.path, f"is cut short or garbled ({error})") from error
+
+    def _zip(self, stream: BinaryIO) -> Any:
+        with zipfile.ZipFile(stream) as archive:
+            members = {one.filename.partition("/")[2]: one for one in archive.infolist()}
+            if any(one.header_offset < 0 for one in members.values()):
+                raise zipfile.BadZipFile("a member starts before the file")
+            self.checksummed = any(one.CRC for one in members.values())
+            if not self.checksummed:  # torch can be told to leave them out
+                for one in members.values():
+                    del one.CRC
+            if "byteorder" in members:
+                self._big_endian = archive.read(members["byteorder"]) == b"big"
+            unpickler = Unpickler(io.BytesIO(archive.read(members["data.pkl"])))
+        content = unpickler.load()
+        for key, storage in unpickler.storages.items():
+            self._members[key] = members[f"data/{key}"]
+            if self._members[key].file_size < storage.size:
+                raise Damaged(self.path, "is cut short")
+        return content
+
+    def _old(self, stream: BinaryIO) -> Any:
+        """Five pickles, and then each storage after a count of 8 bytes."""
+        if Unpickler(stream).load() != _OLD_MAGIC:
+            raise Damaged(self.path, "is not a file from torch.save")
+        Unpickler(stream).load()
+        self._big_endian = not Unpickler(stream).load()["little_endian"]
+        unpickler = Unpickler(stream)
+        content, keys = unpickler.load(), Unpickler(stream).load()
+        if set(keys) != set(unpickler.storages):
+            raise Damaged(self.path, "lacks the values of a tensor")
+        end = stream.tell()
+        for key in keys:
+            self._starts[key] = end + 8
+            end += 8 + unpickler.storages[key].size
+        if end > self.path.stat().st_size:
+            raise Damaged(self.path, "is cut short")
+        return content
+
+    def _tensor(self, tensor: StoredTensor) -> Tensor:
+        flat = as_tensor(self._bytes(tensor), tensor.dtype)
+        return flat.as_strided(tensor.shape, tensor.strides).contiguous()
+
+    def _bytes(self, tensor: StoredTensor) -> bytearray:
+        start, size = tensor.span()
+        member = self._members.get(tensor.storage.key)
+        if not size:
+            return bytearray()
+        if member and member.compress_type != zipfile.ZIP_STORED:
+            with self._parsing(), zipfile.ZipFile(self.path) as archive:
+                return bytearray(archive.read(member)[start : start + size])
+        data = read_at(self.path, self._start(tensor.storage) + start, size)
+        whole = member and self.checksummed and size == member.file_size
+        if member and whole and zlib.crc32(data) != member.CRC:
+            raise Damaged(self.path, "does not match its checksum")
+        return data
+
+    def _start(self, storage: Storage) -> int:
+        """Going straight to the bytes lets a view be read without the rest of its storage."""
+        if storage.key in self._starts:
+            return self._starts[storage.key]
+        header = self._members[storage.key].header_offset
+        name, extra = struct.unpack("<HH", read_at(self.path, header + 26, 4))
+        return int(header + 30 + name + extra)
+
+
+def _model_in(content: object, depth: int = 3) -> dict[Any, Any] | None:
+    if not isinstance(content, dict) or not depth:
+        return None
+    for key in _MODEL_KEYS:
+        if found := _model_in(content.get(key), depth - 1):
+            return found
+    tensors = sum(isinstance(value, StoredTensor) for value in content.values())
+    return content if tensors and 2 * tensors >= len(content) else None
