@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from surefoot import __version__
-from surefoot.cli import inference, training
+from surefoot.cli import ckpt, inference, training
 from surefoot.errors import Stopped, SurefootError
 from surefoot.files import to_json
 from surefoot.processes import HelperFailed, on_stop_signal
@@ -25,6 +25,7 @@ app.command()(training.check)
 app.command()(training.replay)
 app.command("eval")(inference.evaluate)
 app.command()(inference.predict)
+app.add_typer(ckpt.app, name="ckpt")
 
 
 def _show_version(asked: bool) -> None:

@@ -1,0 +1,137 @@
+"""`ckpt backup`: a copy of the latest and the best, which appears whole or not at all."""
+
+import errno
+import hashlib
+import os
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from surefoot.checkpoints.choosing import Inspection
+from surefoot.checkpoints.inventory import Checkpoint, Folder
+from surefoot.checkpoints.keeping import size
+from surefoot.checkpoints.listing import unknown_files
+from surefoot.errors import InputError
+from surefoot.files import publish, sha256
+from surefoot.quantities import in_bytes
+
+
+def backup(folder: Folder, out: Path, reopen: Callable[[Path], Folder]) -> dict[str, Any]:
+    """`reopen` gives the reader for a path, and so lets the copy be checked as what it is."""
+    final = Path(os.path.realpath(out))
+    _check_vacant(out, final)
+    checkpoints = folder.checkpoints()
+    inspection = Inspection(folder, checkpoints)
+    newest, best = inspection.newest("copied"), inspection.best()
+    kept = [
+        replace(one, roles=["latest"], in_series=True) if one is newest else replace(one, roles=[])
+        for one in checkpoints
+        if one is newest or one is best
+    ]
+    rewritten = folder.relocated(kept)
+    paths = [path for path in _paths(folder, checkpoints, kept) if path not in rewritten]
+    needed = size(folder, paths) + sum(map(len, rewritten.values()))
+
+    draft = final.with_name(f".{final.name}.partial")
+    if draft.exists():  # from a backup that was killed
+        shutil.rmtree(draft)
+    _check_room(out, final, needed)
+    try:
+        draft.mkdir(parents=True)
+    except OSError as error:
+        raise InputError(f"{out} cannot be made ({error.strerror}). Name another --out.") from error
+    try:
+        _fill(draft, folder.root, paths, rewritten)
+        _check_copy(reopen(draft / folder.entry), kept, out)
+        publish(draft, final)
+    finally:
+        if draft.exists():
+            shutil.rmtree(draft)
+    return {
+        "kind": folder.kind,
+        "checkpoints": [one.name for one in kept],
+        "files": sorted(path.as_posix() for path in [*paths, *rewritten]),
+        "bytes": needed,
+        "damage": inspection.damage,
+    }
+
+
+def _paths(
+    folder: Folder, checkpoints: Sequence[Checkpoint], kept: Sequence[Checkpoint]
+) -> list[Path]:
+    paths = [file.path for one in kept for file in one.files]
+    paths += [file.path for file in folder.other_files() if file.resumes or file.serves]
+    # What lies inside a checkpoint may be part of it, as a model's own code is.
+    homes = {Path(one.name) for one in kept}
+    inside = [p for p in unknown_files(folder, checkpoints) if not homes.isdisjoint(p.parents)]
+    return list(dict.fromkeys([*paths, *(p for p in inside if (folder.root / p).is_file())]))
+
+
+def _check_vacant(out: Path, final: Path) -> None:
+    if os.path.lexists(final) and (not final.is_dir() or any(final.iterdir())):
+        raise InputError(f"{out} exists and is not an empty folder. Name a new one with --out.")
+    if os.path.ismount(final) or final == Path.cwd():
+        raise InputError(f"{out} cannot be replaced in one step. Name a new folder inside it.")
+
+
+def _check_room(out: Path, final: Path, needed: int) -> None:
+    free = shutil.disk_usage(next(path for path in final.parents if path.exists())).free
+    if free < needed:
+        raise InputError(
+            f"The backup needs {in_bytes(needed, up=True)}, and the disk of {out} has "
+            f"{in_bytes(free)} free. Make room, or name a folder on another disk."
+        )
+
+
+def _fill(draft: Path, root: Path, paths: Sequence[Path], rewritten: dict[Path, bytes]) -> None:
+    for path in [*paths, *rewritten]:
+        (draft / path).parent.mkdir(parents=True, exist_ok=True)
+    plain = {
+        os.path.realpath(root / path): path for path in paths if not (root / path).is_symlink()
+    }
+    for path in paths:
+        target = plain.get(os.path.realpath(root / path), path)
+        if target == path or not _link(draft / path, draft / target):
+            _copy(root / path, draft / path)
+    for path, content in rewritten.items():
+        (draft / path).write_bytes(content)
+
+
+def _link(path: Path, target: Path) -> bool:
+    """False on a file system that has no links."""
+    try:
+        path.symlink_to(os.path.relpath(target, path.parent))
+    except OSError as error:
+        if os.name != "nt" and error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+            raise
+        return False
+    return True
+
+
+def _copy(source: Path, copy: Path) -> None:
+    """The hash is of what was read, since a log may grow meanwhile."""
+    digest, status = hashlib.sha256(), source.stat()
+
+    def no_wider(path: str, flags: int) -> int:
+        return os.open(path, flags, status.st_mode & 0o777 | 0o600)
+
+    with source.open("rb") as reading, open(copy, "xb", opener=no_wider) as writing:
+        while chunk := reading.read(1 << 20):
+            digest.update(chunk)
+            writing.write(chunk)
+    os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))  # some tools order saves by time
+    if sha256(copy) != digest.hexdigest():
+        raise OSError(errno.EIO, "The copy differs from what was written", str(copy))
+
+
+def _check_copy(copy: Folder, kept: Sequence[Checkpoint], out: Path) -> None:
+    found = {one.name: one for one in copy.checkpoints()}
+    findings = [f"{one.name} is missing" for one in kept if one.name not in found]
+    findings += [finding for one in found.values() for finding in copy.damage(one)]
+    if findings:
+        raise InputError(
+            f"The copy is not whole ({'; '.join(findings[:5])}), so {out} was not made. "
+            "If a run was saving meanwhile, run the command again."
+        )

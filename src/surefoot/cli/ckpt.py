@@ -1,0 +1,98 @@
+"""`ckpt ls`, `verify`, `prune` and `backup`."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from surefoot.cli import options, weights
+from surefoot.errors import InputError
+from surefoot.files import to_json
+from surefoot.report import folders
+
+if TYPE_CHECKING:
+    from surefoot.checkpoints.inventory import Folder
+
+app = typer.Typer(
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    help="Work on checkpoints: Surefoot's, TensorFlow's, the transformers Trainer's, icefall's, "
+    "Lightning's or spaCy's.",
+)
+
+Dir = Annotated[Path, typer.Argument(metavar="DIR", help="A folder of checkpoints, or one.")]
+
+
+def open_folder(path: Path) -> Folder:
+    from surefoot.foreign import detect
+    from surefoot.training.survey import survey
+
+    try:
+        folder = (survey(path) if path.is_dir() else None) or detect(path)
+    except OSError as error:
+        raise InputError(
+            f"{error.filename or path} cannot be read ({error.strerror}). Check the path and "
+            "its permissions."
+        ) from error
+    if folder:
+        return folder
+    if not os.path.exists(path):
+        raise InputError(f"{path} does not exist. Name a folder of checkpoints, or one checkpoint.")
+    raise InputError(
+        f"{path} holds no checkpoint of Surefoot, TensorFlow, the transformers Trainer, icefall, "
+        "Lightning or spaCy. Name the folder that the checkpoints are in, or one of them."
+    )
+
+
+@app.command()
+def ls(path: Dir, as_json: options.Json = False) -> None:
+    """Say what each file is for, what resuming and serving need, and what can be freed."""
+    from surefoot.checkpoints.listing import listing
+
+    result = listing(open_folder(path))
+    print(to_json(result) if as_json else folders.listing(result))
+
+
+@app.command()
+def verify(path: Dir, as_json: options.Json = False) -> None:
+    """Read every checkpoint in full. The exit status is 2 if one is damaged."""
+    from surefoot.checkpoints.listing import verification
+
+    result = verification(open_folder(path))
+    print(to_json(result) if as_json else folders.verification(result))
+    raise typer.Exit(0 if result["ok"] else 2)
+
+
+@app.command()
+def prune(
+    path: Dir,
+    keep_last: Annotated[int, typer.Option(min=1, metavar="N", help="The newest to keep.")] = 1,
+    keep_best: Annotated[int, typer.Option(min=1, metavar="N", help="The best to keep.")] = 1,
+    yes: Annotated[bool, typer.Option("--yes", help="Delete, and not only show the plan.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Delete all but the latest and the best."""
+    from surefoot.checkpoints import pruning
+
+    result = pruning.prune(open_folder(path), keep_last, keep_best, delete=yes)
+    print(to_json(result) if as_json else folders.pruning(result))
+
+
+@app.command()
+def backup(
+    path: Dir,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    as_json: options.Json = False,
+) -> None:
+    """Copy the latest and the best, so that the copy resumes wherever it is put."""
+    from surefoot.checkpoints.backup import backup
+
+    result = backup(open_folder(path), out, open_folder)
+    print(to_json(result) if as_json else folders.backup(result, str(out)))
+
+
+app.command()(weights.average)
+app.command()(weights.convert)
