@@ -35,8 +35,7 @@ def run_spacy(folder, splits, seed):
 
 def run_surefoot(folder, splits, system, seed, settings):
     for split, rows in splits.items():
-        lines = (json.dumps({"tokens": tokens, "tags": tags}) + "\n" for tokens, tags in rows)
-        (folder / f"{split}.jsonl").write_text("".join(lines))
+        corpora.write(rows, folder / f"{split}.jsonl")
     run = folder / "run"
     files = folder / "train.jsonl", folder / "dev.jsonl", run, folder / "cache"
     flags = [part for setting in (f"seed={seed}", *settings) for part in ("--set", setting)]

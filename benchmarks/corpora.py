@@ -30,6 +30,10 @@ def load(data: Path, name: str) -> dict[str, list[tuple[list[str], list[str]]]]:
     return splits
 
 
+def write(rows, path: Path) -> None:
+    path.write_text("".join(json.dumps({"tokens": x, "tags": y}) + "\n" for x, y in rows))
+
+
 def _bare_labels(lines):
     for row in map(json.loads, filter(None, lines)):
         pairs = zip([None, *row["labels"]], row["labels"], strict=False)

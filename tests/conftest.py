@@ -1,9 +1,12 @@
 import os
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+import saving
 import surefoot
 import toy
 from helpers import address_rows, write_jsonl
@@ -62,3 +65,12 @@ def line(tmp_path):
         "--out",
         tmp_path / "run",
     ]
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """Makes the start of a command that finds a file system of that size at `tmp_path / "disk"`."""
+    probe = [*saving.small_disk(tmp_path / "disk", "1m"), "true"]
+    if not shutil.which("unshare") or subprocess.run(probe, capture_output=True).returncode:
+        pytest.skip("this user cannot mount a file system in a namespace of its own")
+    return lambda size: saving.small_disk(tmp_path / "disk", size)

@@ -51,7 +51,7 @@ def cached(paths, folder, listener=lambda _: None, size=10**12, workers=1):
 
 
 def start(*arguments, **options):
-    paths = os.pathsep.join([str(ROOT / "tests"), str(ROOT / "examples")])
+    paths = os.pathsep.join(str(ROOT / name) for name in ("src", "tests", "examples"))
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     return subprocess.Popen(
         [sys.executable, "-m", "surefoot", *map(str, arguments)],

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from surefoot.api import load, train
+    from surefoot.checkpoints.checkpoints import Checkpoints
     from surefoot.errors import BadExample, GaveUp, InputError, Stopped, SurefootError
     from surefoot.guard.guard import Guard
     from surefoot.guard.scaling import LossScale
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "BadExample",
+    "Checkpoints",
     "Example",
     "GaveUp",
     "Guard",
@@ -30,6 +32,7 @@ __all__ = [
     "train",
 ]
 _HOMES = {
+    "Checkpoints": "checkpoints.checkpoints",
     "Example": "protocols",
     "Guard": "guard.guard",
     "Loss": "protocols",

@@ -23,7 +23,7 @@ _SIGNS = (
     "ALLOC_FAILED",
     "Cannot allocate memory",
 )
-_HEADROOM = 0.92  # for what is resident without being allocated, such as code
+HEADROOM = 0.92  # for what is resident without being allocated, such as code
 _before_trim = 0  # gaps that were handed back can be filled again without any new allocation
 
 
@@ -95,7 +95,7 @@ def within(limit: int | None) -> Iterator[None]:
 
     resident, mapped = _resident_and_mapped()
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    cap = mapped + max(0, int(_HEADROOM * (limit - max(resident, _before_trim))))
+    cap = mapped + max(0, int(HEADROOM * (limit - max(resident, _before_trim))))
     resource.setrlimit(
         resource.RLIMIT_DATA, (cap if soft == resource.RLIM_INFINITY else min(cap, soft), hard)
     )

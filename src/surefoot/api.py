@@ -32,6 +32,7 @@ def train(
     model: PathLike | None = None,
     out: PathLike | None = None,
     workers: int | None = None,
+    init_from: PathLike | None = None,
     fresh: bool = False,
     settings: Mapping[str, Any] | None = None,
     quiet: bool = False,
@@ -50,6 +51,7 @@ def train(
         model=model,
         out=out,
         workers=workers,
+        init_from=init_from,
     )
     with nullcontext(ignore) if quiet else Terminal() as listener:
         return supervisor.train(given, fresh, listener)

@@ -3,7 +3,7 @@
 import difflib
 import importlib
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import ModuleType
 
 
@@ -55,6 +55,11 @@ def did_you_mean(name: str, choices: Iterable[str]) -> str:
     if nearest:
         return f"Did you mean {nearest[0]}?"
     return f"The choices are: {', '.join(choices) or 'none'}."
+
+
+def listed(names: Sequence[str], most: int = 12) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
 
 
 def require(module: str, extra: str, purpose: str) -> ModuleType:

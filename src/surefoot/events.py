@@ -1,17 +1,21 @@
 """The event stream. The log and the terminal are views of it; no view steers training."""
 
+import itertools
 import json
+import logging
 import os
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from surefoot.files import to_json
+from surefoot.files import is_disk_full, to_json
 
 Event = dict[str, Any]
 Listener = Callable[[Event], None]
+_MOST_WAITING = 20_000
 
 
 def event(kind: str, **fields: Any) -> Event:
@@ -59,22 +63,57 @@ def ignore(_: Event) -> None:
     """The listener for callers that want none."""
 
 
+def log_trouble() -> Listener:
+    """The listener of a library object that was given none: it warns through `logging`."""
+    thinner = Thinner()
+
+    def listen(entry: Event) -> None:
+        if "message" in entry and (message := thinner(entry)):
+            logging.getLogger("surefoot").warning(message)
+
+    return listen
+
+
 class EventLog:
-    """Appends events to a JSON Lines file."""
+    """Appends whole lines to a JSON Lines file. While the disk is full, they wait in memory."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._path, self._waiting = path, deque[bytes]()
+        self._dropped = 0
         if path.exists():
             os.truncate(path, _end_of_last_line(path))  # a kill can leave half a line
 
+    @property
+    def unwritten(self) -> int:
+        return len(self._waiting) + self._dropped
+
     def write(self, entry: Event) -> None:
-        with self._path.open("a", encoding="utf-8") as file:
-            file.write(to_json(entry) + "\n")
+        if len(self._waiting) >= _MOST_WAITING and entry.get("kind") == "progress":
+            self._dropped += 1
+        else:
+            self._waiting.append(to_json(entry).encode() + b"\n")
+        self.flush()
+
+    def flush(self) -> None:
+        if not self._waiting:
+            return
+        try:
+            with self._path.open("ab", buffering=0) as file:
+                while self._waiting:
+                    end = file.tell()
+                    if file.write(self._waiting[0]) < len(self._waiting[0]):
+                        file.truncate(end)
+                        return
+                    self._waiting.popleft()
+        except OSError as error:
+            if not is_disk_full(error):
+                raise
 
     def incidents(self) -> dict[str, int]:
         """How many of each code the whole log holds."""
-        with self._path.open("rb") as file:
-            found = (json.loads(line) for line in file if line.startswith(b'{"kind": "incident"'))
+        with self._path.open("rb") if self._path.exists() else nullcontext(()) as file:
+            lines = itertools.chain(file, self._waiting)
+            found = (json.loads(line) for line in lines if line.startswith(b'{"kind": "incident"'))
             return dict(Counter(entry["code"] for entry in found))
 
 

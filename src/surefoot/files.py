@@ -1,16 +1,22 @@
-"""Writing files so that a kill or a power cut leaves the old version or the new, never a mix."""
+"""Writing files so that a kill, a power cut or a full disk leaves the old version or the new."""
 
 import errno
 import hashlib
 import json
 import math
 import os
+import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
+from filelock import FileLock, Timeout
+
 from surefoot.errors import InputError
+
+LOCK = ".lock"
 
 
 def sync(path: Path) -> None:
@@ -40,7 +46,8 @@ def writing_tensors(draft: Path) -> Iterator[None]:
     try:
         yield
     except SafetensorError as error:
-        raise OSError(errno.EIO, str(error), str(draft.parent)) from error
+        full = [code for code in (errno.ENOSPC, errno.EDQUOT) if f"error {code})" in str(error)]
+        raise OSError((*full, errno.EIO)[0], str(error), str(draft.parent)) from error
     for file in draft.rglob("*.safetensors"):
         file.chmod(draft.stat().st_mode & 0o666)
 
@@ -49,9 +56,57 @@ def writing_tensors(draft: Path) -> Iterator[None]:
 def replacing(path: Path) -> Iterator[TextIO]:
     """Open a text file that takes the place of `path` when the block ends without an error."""
     draft = path.with_name(f".{path.name}.tmp")
-    with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
-        yield file
-    publish(draft, path)
+    try:
+        with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
+            yield file
+        publish(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def creating(out: Path) -> Iterator[Path]:
+    """Where to make a file or folder, which becomes `out` if the block ends without an error."""
+    if out.is_file() or (out.is_dir() and any(out.iterdir())):
+        raise InputError(f"{out} exists already. Give another --out.")
+    final = out.resolve()
+    final.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{final.name}.tmp-", dir=final.parent) as scratch:
+        yield Path(scratch) / final.name
+        publish(Path(scratch) / final.name, final)
+
+
+@contextmanager
+def locked(folder: Path, way_out: str) -> Iterator[None]:
+    """The system drops the lock when its holder dies, so a killed run blocks nothing."""
+    lock = FileLock(folder / LOCK, timeout=1, thread_local=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"Another run is training in {folder}. Stop it, or {way_out}.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def free_bytes(path: Path) -> float:
+    """On the disk where `path` is or would be. Infinite on one that does not tell."""
+    usage = shutil.disk_usage(next(p for p in (path, *path.absolute().parents) if p.exists()))
+    return usage.free if usage.total else math.inf
+
+
+def size_of(path: Path) -> int:
+    """The bytes of a file, or of the files below a folder. Links are not followed."""
+    if path.is_symlink():
+        return 0
+    if path.is_dir():
+        return sum(map(size_of, path.iterdir()))
+    return path.stat().st_size if path.exists() else 0
 
 
 def sha256(path: Path) -> str:

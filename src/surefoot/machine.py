@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -32,6 +33,22 @@ def memory() -> int:
         words = _words(folder / "memory.max") + _words(folder / "memory.limit_in_bytes")
         limits += [int(word) for word in words if word.isdigit()]
     return min(limits)
+
+
+def memory_within_reach() -> int:
+    """The bytes that this process holds, and those that nothing else does."""
+    return int(psutil.Process().memory_info().rss + psutil.virtual_memory().available)
+
+
+def peak_memory() -> int:
+    """The most bytes that this process has held."""
+    if "VmHWM:" in (words := _words(Path("/proc/self/status"))):  # unlike rusage, not inherited
+        return int(words[words.index("VmHWM:") + 1]) * 1024
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def processes(limit: int | None = None) -> int:

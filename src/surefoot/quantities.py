@@ -1,5 +1,6 @@
 """Sizes and times as people write them."""
 
+import math
 import re
 
 _BYTES = {"": 1, "b": 1} | {
@@ -19,6 +20,14 @@ def _quantity(value: object, units: dict[str, int], wanted: str) -> float:
 
 def as_bytes(size: object) -> int:
     return int(_quantity(size, _BYTES, "a size such as 500MB or 20GB"))
+
+
+def in_bytes(count: float, up: bool = False) -> str:
+    """Three digits. Rounded `up`, it is a size that can be copied into a setting and will do."""
+    power = min(4, (len(str(int(count))) - 1) // 3)
+    scale = 10 ** max(0, len(str(int(count))) - 3)
+    rounded = (math.ceil if up else round)(count / scale) * scale
+    return f"{rounded / 1000**power:g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
 
 
 def as_seconds(time: object) -> float:

@@ -11,6 +11,7 @@ import pytest
 
 import surefoot
 from helpers import cli, events, flags, snapshot, start, wait_until
+from surefoot.checkpoints.contents import Contents
 from surefoot.checkpoints.store import Store
 
 
@@ -214,12 +215,10 @@ def test_raising_steps_passes_default_epochs_and_names_epochs_that_were_set(line
 
 def test_a_position_from_another_layout_is_not_trusted(run):
     store = Store(run / "checkpoints")
-    parts = {
-        name: store.load(200, name) for name in ("model", "optimizer", "guard", "state", "spec")
-    }
+    parts = {name: store.load(200, name) for name in store.at(200).parts}
     parts["state"] |= {"layout": "older", "position": (3, 41, 7, 100.0)}
     shutil.rmtree(store.path(200))
-    store.save(200, parts)
+    store.save(Contents.of(200, parts))
     summary = again(run, settings={"train.steps": 203})
     assert (summary["steps"], summary["incidents"]) == (203, {"batches-changed": 1})
 

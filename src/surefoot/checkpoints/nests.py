@@ -1,51 +1,132 @@
-"""State dictionaries as safetensors and JSON, with no pickle."""
+"""State dictionaries as JSON and named tensors, with no pickle.
+
+A JSON scalar or list stands for itself. Anything else is an object whose first key names its type.
+"""
 
 import math
+from collections import Counter, OrderedDict, deque
 from collections.abc import Mapping
+from pathlib import PurePath
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
+from surefoot.errors import InputError
 
-def pack(nest: Any) -> tuple[Any, dict[str, Tensor]]:
-    """Split nested state into JSON and named tensors. A tensor in two places is stored once."""
-    tensors: dict[str, Tensor] = {}
-    names: dict[object, str] = {}
-    storages: set[int] = set()
+Place = tuple[str, ...]
+_COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset)} | {"size": torch.Size}
+_MAPPINGS = {"counter": Counter, "ordered": OrderedDict}
 
-    def walk(value: Any, path: tuple[str, ...]) -> Any:
-        if isinstance(value, Tensor):
-            view = value.device, value.data_ptr(), value.dtype, value.shape, value.stride()
-            if view not in names:
-                storage = value.untyped_storage().data_ptr()
-                own = value.clone() if storage in storages else value
-                names[view], tensors[".".join(path)] = ".".join(path), own.cpu().contiguous()
-                storages.add(storage)
-            return {"tensor": names[view]}
-        if isinstance(value, Mapping):  # as pairs, because an optimizer's keys are numbers
-            return {"dict": [[key, walk(item, (*path, str(key)))] for key, item in value.items()]}
-        if isinstance(value, list | tuple):
-            items = [walk(item, (*path, str(place))) for place, item in enumerate(value)]
-            return items if isinstance(value, list) else {"tuple": items}
-        if isinstance(value, float) and not math.isfinite(value):
-            return {"float": str(value)}
-        if value is None or isinstance(value, bool | int | float | str):
-            return value
-        raise TypeError(f"Cannot store {'.'.join(path)}, a {type(value).__name__}, without pickle.")
 
-    return walk(nest, ()), tensors
+def pack(nest: Any, name: str = "the state") -> tuple[Any, dict[str, Tensor]]:
+    """Nothing is copied, and a tensor that stands in two places is named once."""
+    packer = _Packer(name)
+    return packer.pack(nest, ()), packer.tensors
+
+
+class _Packer:
+    def __init__(self, name: str) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self._name, self._seen = name, dict[object, str]()
+
+    def pack(self, value: Any, place: Place) -> Any:
+        match value:
+            case Tensor():
+                return self._tensor(value.detach(), place)
+            case np.ndarray() | np.generic() if value.dtype.kind in "biufc":
+                kind = "array" if isinstance(value, np.ndarray) else "number"
+                return {kind: self._tensor(torch.from_numpy(np.array(value, order="C")), place)}
+            case float() if not math.isfinite(value):
+                return {"float": str(value)}
+            case None | bool() | int() | float() | str():
+                return value
+            case Mapping():
+                return self._mapping(value, place)
+            case list() | tuple() | set() | frozenset() | deque():
+                return self._collection(value, place)
+            case bytes():
+                return {"bytes": value.hex()}
+            case torch.dtype() | torch.device():
+                return {type(value).__name__: str(value).removeprefix("torch.")}
+            case PurePath():
+                return str(value)
+        raise InputError(
+            f"Cannot store {'.'.join((self._name, *place))}, a {type(value).__name__}, without "
+            "pickle. Give it as tensors, numbers, strings, and lists and dicts of those."
+        )
+
+    def _mapping(self, value: Mapping[Any, Any], place: Place) -> Any:
+        kind = next((name for name, kind in _MAPPINGS.items() if isinstance(value, kind)), "dict")
+        pairs = [[self.pack(k, place), self.pack(v, (*place, str(k)))] for k, v in value.items()]
+        if versions := getattr(value, "_metadata", None):  # a module loads by them
+            return {kind: pairs, "versions": self.pack(versions, place)}
+        return {kind: pairs}
+
+    def _collection(self, value: Any, place: Place) -> Any:
+        items = [self.pack(item, (*place, str(number))) for number, item in enumerate(value)]
+        if isinstance(value, deque):
+            return {"deque": items, "most": value.maxlen}
+        kinds = [name for name, kind in _COLLECTIONS.items() if isinstance(value, kind)]
+        return {kinds[-1]: items} if kinds else items
+
+    def _tensor(self, value: Tensor, place: Place) -> Any:
+        if value.layout == torch.sparse_coo:
+            halves = {"indices": value._indices(), "values": value._values()}
+            packed = [self._tensor(half, (*place, key)) for key, half in halves.items()]
+            return {"sparse": [*packed, list(value.shape), value.is_coalesced()]}
+        if value.dtype in (torch.complex32, torch.complex128):  # safetensors has neither
+            return {"complex": self._tensor(torch.view_as_real(value.resolve_conj()), place)}
+        if type(value) is not Tensor or value.layout != torch.strided or value.is_meta:
+            raise InputError(
+                f"Cannot store {'.'.join((self._name, *place))}, which is not a plain tensor. "
+                "Gather or convert it to one first."
+            )
+        view = value.device, value.data_ptr(), value.dtype, value.shape, value.stride()
+        key = view, value.is_conj(), value.is_neg()
+        if key not in self._seen:
+            name = ".".join(place) or "value"
+            while name in self.tensors:  # {"a.b": x, "a": {"b": y}}
+                name += "'"
+            self._seen[key], self.tensors[name] = name, value
+        if value.is_contiguous() or torch.empty_like(value, device="meta").stride() != view[-1]:
+            return {"tensor": self._seen[key]}
+        return {"tensor": self._seen[key], "strides": list(value.stride())}  # as channels_last
 
 
 def unpack(packed: Any, tensors: Mapping[str, Tensor]) -> Any:
-    match packed:
-        case {"tensor": name}:
-            return tensors[name]
-        case {"dict": pairs}:
-            return {key: unpack(item, tensors) for key, item in pairs}
-        case {"tuple": items}:
-            return tuple(unpack(item, tensors) for item in items)
-        case {"float": spelled}:
-            return float(spelled)
-        case list():
-            return [unpack(item, tensors) for item in packed]
-    return packed
+    if isinstance(packed, list):
+        return [unpack(item, tensors) for item in packed]
+    if not isinstance(packed, dict):
+        return packed
+    kind = next(iter(packed))
+    content = unpack(packed[kind], tensors)
+    match kind:
+        case "tensor" if "strides" in packed:
+            like = tensors[content]
+            return like.new_empty_strided(like.shape, packed["strides"]).copy_(like)
+        case "tensor":
+            return tensors[content]
+        case "dict" | "counter" | "ordered":
+            mapping = _MAPPINGS.get(kind, dict)(dict(content))
+            if "versions" in packed:
+                mapping = OrderedDict(mapping)
+                mapping._metadata = unpack(packed["versions"], tensors)  # type: ignore[attr-defined]
+            return mapping
+        case "sparse":
+            *parts, coalesced = content
+            return torch.sparse_coo_tensor(*parts, is_coalesced=coalesced, check_invariants=True)
+        case "array" | "number":
+            return content.numpy() if kind == "array" else content.numpy()[()]
+        case "deque":
+            return deque(content, packed["most"])
+        case "dtype":
+            return getattr(torch, content)
+    makers: dict[str, Any] = {
+        "float": float,
+        "bytes": bytes.fromhex,
+        "complex": torch.view_as_complex,
+        "device": torch.device,
+    }
+    return (makers | _COLLECTIONS)[kind](content)

@@ -1,22 +1,95 @@
-"""A folder of checkpoints. Write, sync, checksum, publish, and only then prune.
+"""A folder of checkpoints. Every change is one rename, so a kill leaves each whole or absent.
 
-`step-00001200/` holds `<part>.json` for each named part of the state, `<part>.safetensors` if the
-part has tensors, and `manifest.json` with the format and every file's size and SHA-256.
+step-00001200/            `<part>.json`, `<part>.safetensors` if it has tensors, the manifest
+step-00001200.weights/    one that has shed all but its weights
+step-00001200.new/        a step saved again, until the earlier one is gone
+step-00001200.damaged/    one that failed its check, kept for its owner
+.step-00001200.tmp, .old  being written, being deleted
 """
 
+from __future__ import annotations
+
+import itertools
 import json
 import re
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from surefoot.checkpoints import manifests
+from surefoot.checkpoints.manifests import Manifest
 from surefoot.errors import InputError
-from surefoot.files import publish, sha256, to_json, too_new, writing_tensors
+from surefoot.events import Event, incident
+from surefoot.files import publish, sha256, size_of, sync
 
-FORMAT = 1
-_MANIFEST = "manifest.json"
-_NAME = re.compile(r"step-(\d{8,})")
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from surefoot.checkpoints.contents import Contents
+
+_SHED, _NEW = ".weights", ".new"
+_NAME = re.compile(r"step-(\d{8,})(|\.weights|\.new)")
+DAMAGED = re.compile(r"step-(\d{8,})\.damaged(-\d+)?")
+LEFTOVER = re.compile(r"\.step-(\d{8,})\.(tmp|old)")
+
+
+@dataclass(frozen=True)
+class Saved:
+    step: int
+    path: Path
+
+    @property
+    def resumable(self) -> bool:
+        return self.path.suffix != _SHED
+
+    @cached_property
+    def manifest(self) -> Manifest | None:
+        return Manifest.read(self.path)
+
+    @property
+    def expected(self) -> list[str]:
+        """The files that it should have beside the manifest."""
+        if self.manifest is None:
+            return []
+        return list(self.manifest.files) if self.resumable else self.manifest.serving
+
+    @property
+    def parts(self) -> list[str]:
+        return list(dict.fromkeys(map(manifests.part_of, self.expected)))
+
+    def faults(self, read_all: bool = True) -> Iterator[str]:
+        """What is wrong with it. Without `read_all`, only what names and sizes show."""
+        if self.manifest is None:
+            yield f"{manifests.NAME} is missing or does not match its checksum"
+            return
+        for name in self.expected:
+            file, check = self.path / name, self.manifest.files[name]
+            if not file.is_file():
+                yield f"{name} is missing"
+            elif (size := file.stat().st_size) != check.bytes:
+                yield f"{name} has {size:,} bytes, not {check.bytes:,}"
+            elif read_all and sha256(file) != check.sha256:
+                yield f"{name} does not match its checksum"
+
+    def load(self, part: str) -> Any:
+        from safetensors.torch import load_file
+
+        from surefoot.checkpoints.nests import unpack
+
+        file = self.path / f"{part}.safetensors"
+        tensors = {name: t.clone() for name, t in load_file(file).items()} if file.exists() else {}
+        return unpack(json.loads(file.with_suffix(".json").read_bytes()), tensors)
+
+    def tensors(self, part: str) -> Mapping[str, Tensor]:
+        """Those of a module's state, read one at a time. A tied one stands under each name."""
+        from surefoot.checkpoints.tensor_files import LazyTensors
+
+        pairs = next(iter(json.loads((self.path / f"{part}.json").read_bytes()).values()))
+        names = {k: v["tensor"] for k, v in pairs if isinstance(v, dict) and "tensor" in v}
+        return LazyTensors(self.path / f"{part}.safetensors", names)
 
 
 class Store:
@@ -25,91 +98,113 @@ class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def path(self, step: int) -> Path:
-        return self.folder / f"step-{step:08}"
+    def saved(self) -> list[Saved]:
+        """Oldest first."""
+        found = [(_NAME.fullmatch(path.name), path) for path in self._folders()]
+        named = [(int(name[1]), name[2] == _NEW, path) for name, path in found if name]
+        return list({step: Saved(step, path) for step, _, path in sorted(named)}.values())
 
     def steps(self) -> list[int]:
-        names = (_NAME.fullmatch(path.name) for path in self.folder.glob("step-*"))
-        return sorted(int(name[1]) for name in names if name)
+        """Those that training can go on from."""
+        return [saved.step for saved in self.saved() if saved.resumable]
 
-    def save(self, step: int, parts: Mapping[str, Any]) -> None:
-        from safetensors.torch import save_file
+    def at(self, step: int) -> Saved | None:
+        return next((saved for saved in self.saved() if saved.step == step), None)
 
-        from surefoot.checkpoints.nests import pack
-
-        for leftover in self.folder.glob(".step-*"):  # from a kill during a save or a prune
-            shutil.rmtree(leftover)
-        draft = self.folder / f".{self.path(step).name}.tmp"
-        draft.mkdir(parents=True)
-        for name, state in parts.items():
-            packed, tensors = pack(state)
-            (draft / f"{name}.json").write_text(to_json(packed))
-            if tensors:
-                with writing_tensors(draft):
-                    save_file(tensors, draft / f"{name}.safetensors")
-        files = {file.name: _describe(file) for file in sorted(draft.iterdir())}
-        manifest = {"format": FORMAT, "step": step, "files": files}
-        (draft / _MANIFEST).write_text(to_json(manifest, indent=2))
-        publish(draft, self.path(step))
+    def path(self, step: int) -> Path:
+        return saved.path if (saved := self.at(step)) else self._path(step)
 
     def load(self, step: int, part: str) -> Any:
-        from safetensors.torch import load_file
+        return Saved(step, self.path(step)).load(part)
 
-        from surefoot.checkpoints.nests import unpack
+    def matching(self, pattern: re.Pattern[str]) -> list[Path]:
+        return [path for path in self._folders() if pattern.fullmatch(path.name)]
 
-        file = self.path(step) / f"{part}.safetensors"
-        tensors = {name: t.clone() for name, t in load_file(file).items()} if file.exists() else {}
-        return unpack(json.loads(file.with_suffix(".json").read_bytes()), tensors)
+    def size(self, pattern: re.Pattern[str] | None = None) -> int:
+        """The bytes of all its checkpoints, or of those that match. Other files do not count."""
+        patterns = [pattern] if pattern else [_NAME, DAMAGED, LEFTOVER]
+        return sum(size_of(path) for one in patterns for path in self.matching(one))
 
-    def damage(self, step: int) -> str | None:
-        """What is wrong with a checkpoint, or None. One from a later format is an error."""
-        folder = self.path(step)
-        try:
-            manifest = json.loads((folder / _MANIFEST).read_bytes())
-            if manifest["format"] > FORMAT:
-                raise too_new(folder / _MANIFEST, manifest["format"], FORMAT)
-            files = dict(manifest["files"])
-        except (OSError, ValueError, KeyError, TypeError):
-            return f"{_MANIFEST} is missing or unreadable"
-        for name, expected in files.items():
-            if not (folder / name).is_file():
-                return f"{name} is missing"
-            if _describe(folder / name) != expected:
-                return f"{name} does not match its checksum"
-        return None
-
-    def newest_whole(self) -> tuple[int | None, dict[int, str]]:
+    def newest_whole(self, way_out: str) -> tuple[int | None, dict[int, str]]:
         """The step to resume from, and the damage in each newer checkpoint."""
         damaged: dict[int, str] = {}
-        for step in reversed(self.steps()):
-            if (damage := self.damage(step)) is None:
-                return step, damaged
-            damaged[step] = damage
-        if damaged:
-            details = "; ".join(f"{self.path(step).name}: {why}" for step, why in damaged.items())
+        for saved in reversed(self.saved()):
+            if saved.resumable:
+                if (fault := next(saved.faults(), None)) is None:
+                    return saved.step, damaged
+                damaged[saved.step] = fault
+        reasons = [f"{self._path(step).name}: {why}" for step, why in damaged.items()]
+        reasons += [f"{s.path.name} has only weights" for s in self.saved() if not s.resumable]
+        reasons += [f"{path.name} was set aside" for path in self.matching(DAMAGED)]
+        if reasons:
             raise InputError(
-                f"Every checkpoint in {self.folder} is damaged ({details}). "
-                "Restore one from a copy, or start over with --fresh."
+                f"No checkpoint in {self.folder} is whole ({'; '.join(reasons)}). "
+                f"Restore one from a copy, or {way_out}."
             )
         return None, damaged
 
-    def set_aside(self, step: int) -> Path:
+    def set_aside(self, step: int, damage: str) -> Event:
         """Keep a damaged checkpoint under another name, so that its step can be saved again."""
-        taken = len(list(self.folder.glob(f"{self.path(step).name}.damaged*")))
-        return self.path(step).rename(f"{self.path(step)}.damaged{f'-{taken}' if taken else ''}")
+        endings = itertools.chain([""], (f"-{number}" for number in itertools.count(1)))
+        places = (self._path(step, f".damaged{ending}") for ending in endings)
+        place = self.path(step).rename(next(place for place in places if not place.exists()))
+        message = (
+            f"Step {step}'s checkpoint is damaged ({damage}), so an earlier one is used. "
+            f"It is kept as {place.name}, until you delete it."
+        )
+        return incident("checkpoint-damaged", message, step=step)
 
-    def prune(self, keep_last: int, also_keep: Collection[int] = ()) -> None:
-        for step in self.steps()[:-keep_last]:
-            if step not in also_keep:
-                self.remove(step)
+    def save(self, contents: Contents) -> None:
+        """A save that fails leaves nothing behind."""
+        self.sweep()
+        step = contents.manifest.step
+        draft, again = self.folder / f".{self._path(step).name}.tmp", self.at(step)
+        draft.mkdir(parents=True)
+        try:
+            contents.write(draft)
+            publish(draft, self._path(step, _NEW if again else ""))
+        finally:
+            self.sweep()
 
-    def remove(self, step: int) -> None:
-        if self.path(step).exists():  # renamed first, so that it is never seen half deleted
-            leftover = self.folder / f".{self.path(step).name}.old"
-            if leftover.exists():
-                shutil.rmtree(leftover)
-            shutil.rmtree(self.path(step).rename(leftover))
+    def sweep(self) -> None:
+        """Finish, or clear away, whatever was cut short."""
+        for leftover in self.matching(LEFTOVER):
+            _delete(leftover)
+        for saved in self.saved():
+            if saved.path.suffix == _NEW:
+                for earlier in filter(
+                    Path.exists, (self._path(saved.step, e) for e in ("", _SHED))
+                ):
+                    self.remove(Saved(saved.step, earlier))
+                saved.path.rename(self._path(saved.step))
+                sync(self.folder)
+            elif not saved.resumable and saved.manifest:
+                for name in saved.manifest.files.keys() - saved.expected:
+                    (saved.path / name).unlink(missing_ok=True)
+
+    def shed(self, saved: Saved) -> None:
+        """Keep only its weights. The name changes first, or it would look damaged."""
+        saved.path.rename(self._path(saved.step, _SHED))
+        sync(self.folder)
+        self.sweep()
+
+    def remove(self, saved: Saved) -> None:
+        leftover = self.folder / f".{self._path(saved.step).name}.old"
+        if leftover.exists():
+            _delete(leftover)
+        saved.path.rename(leftover)
+        sync(self.folder)
+        _delete(leftover)
+
+    def _path(self, step: int, ending: str = "") -> Path:
+        return self.folder / f"step-{step:08}{ending}"
+
+    def _folders(self) -> list[Path]:
+        return sorted(path for path in self.folder.glob("*step-*") if path.is_dir())
 
 
-def _describe(file: Path) -> dict[str, object]:
-    return {"bytes": file.stat().st_size, "sha256": sha256(file)}
+def _delete(folder: Path) -> None:
+    if folder.is_symlink():
+        folder.unlink()
+    else:
+        shutil.rmtree(folder)

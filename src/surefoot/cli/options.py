@@ -16,6 +16,9 @@ Dev = Annotated[
 Model = Annotated[str | None, Option(help="A preset, a Hugging Face name or a folder.")]
 Out = Annotated[str | None, Option(metavar="RUN", help="The run folder. [default: runs/TASK]")]
 Workers = Annotated[int | None, Option(help="Processes. [default: to fill all cores]")]
+InitFrom = Annotated[
+    str | None, Option(metavar="RUN", help="Start from its weights, with a fresh optimizer.")
+]
 Fresh = Annotated[bool, Option("--fresh", help="Start over, and set the old run aside.")]
 Set = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="A setting. Repeatable.")

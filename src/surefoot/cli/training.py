@@ -45,13 +45,18 @@ def train(
     model: options.Model = None,
     out: options.Out = None,
     workers: options.Workers = None,
+    init_from: options.InitFrom = None,
     fresh: options.Fresh = False,
     assignments: options.Set = None,
     as_json: options.Json = False,
 ) -> None:
     """Train a model. The same command again resumes."""
     flags = {"task": task, "train": train, "dev": dev, "model": model, "out": out}
-    _train(_settings(config, assignments, workers=workers, **flags), fresh, as_json)
+    _train(
+        _settings(config, assignments, workers=workers, init_from=init_from, **flags),
+        fresh,
+        as_json,
+    )
 
 
 def check(
@@ -62,6 +67,7 @@ def check(
     model: options.Model = None,
     out: options.Out = None,
     workers: options.Workers = None,
+    init_from: options.InitFrom = None,
     fresh: options.Fresh = False,
     assignments: options.Set = None,
     as_json: options.Json = False,
@@ -71,7 +77,7 @@ def check(
     from surefoot.training import checking
 
     flags = {"task": task, "train": train, "dev": dev, "model": model, "out": out}
-    settings = _settings(config, assignments, workers=workers, **flags)
+    settings = _settings(config, assignments, workers=workers, init_from=init_from, **flags)
     # Problems wait on disk, not in memory, so that an error cannot leave half an object printed.
     with Terminal() as terminal, tempfile.TemporaryFile("w+", encoding="utf-8") as spool:
 

@@ -1,7 +1,7 @@
 """A corpus: cached files, seen as one list of blocks."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -22,6 +22,13 @@ def problem(split: str, file: str, row: Rejected) -> Problem:
     name = row.id if row.id is not None else f"{file}:{row.line}"
     where = {"id": name, "split": split, "file": file, "line": row.line}
     return {**where, "code": row.code, "message": row.message}
+
+
+def join(tables: list[pa.Table]) -> pa.Table:
+    try:
+        return pa.concat_tables(tables, promote_options="permissive").combine_chunks()
+    except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
+        raise InputError(f"{error}. Have the task's check give it one type.") from error
 
 
 @dataclass(frozen=True)
@@ -64,11 +71,7 @@ class Corpus:
     def read(self, numbers: Iterable[int]) -> pa.Table:
         """The rows of some blocks, as one contiguous table."""
         blocks = self.blocks[list(numbers)]
-        tables = [self.entries[block["entry"]].read(block) for block in blocks]
-        try:
-            rows = pa.concat_tables(tables, promote_options="permissive").combine_chunks()
-        except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
-            raise InputError(f"{error}. Have the task's check give it one type.") from error
+        rows = join([self.entries[block["entry"]].read(block) for block in blocks])
         if FILE not in rows.column_names:  # a held-out slice has it already
             rows = rows.append_column(FILE, pa.array(blocks["entry"].repeat(blocks["rows"])))
         if self.lowest_key:
@@ -80,6 +83,13 @@ class Corpus:
         mine = range(part, len(self.blocks), parts)
         for start in range(0, len(mine), blocks):
             yield self.read(mine[start : start + blocks])
+
+    def part(self, files: Collection[int]) -> "Corpus":
+        """The rows of some entries. Where rows are held out, its counts are estimates."""
+        blocks = self.blocks[np.isin(self.blocks["entry"], list(files))]
+        examples = round(self.examples * blocks["rows"].sum() / self.blocks["rows"].sum())
+        units = float(self.units * blocks["units"].sum() / self.blocks["units"].sum())
+        return replace(self, examples=examples, units=units, blocks=blocks)
 
     def thinned(self, examples: int) -> "Corpus":
         """A fixed subset of about that many examples, in blocks spread evenly over the files."""

@@ -123,6 +123,13 @@ class History:
     def forget(self) -> None:
         self._kept = []
 
+    def release(self) -> None:
+        """Forget them, and give back the memory or disk that they take."""
+        if self._store:
+            for slot in range(_HELD):
+                self._store.drop(slot)
+        self.forget()
+
     def _model(self) -> list[Tensor]:
         return [*self._weights.values(), *self._runner.buffers()]
 

@@ -1,10 +1,9 @@
 """What the guard needs from the loop that it serves. The engine has its own subclass."""
 
-import logging
 from collections.abc import Hashable
 
 from surefoot.errors import GaveUp
-from surefoot.events import Event, Listener, Thinner
+from surefoot.events import Event, Listener, ignore, log_trouble
 from surefoot.guard.snapshots import Snapshots
 from surefoot.parallel.group import Group
 
@@ -22,13 +21,10 @@ class Host:
     """By default in memory, or on disk if they would take much of it."""
 
     def __init__(self, group: Group, listener: Listener | None) -> None:
-        self.group, self._listener, self._thinner = group, listener, Thinner()
+        self.group, self._listener = group, listener or (log_trouble() if group.leads else ignore)
 
     def emit(self, entry: Event) -> None:
-        if self._listener:
-            self._listener(entry)
-        elif self.group.leads and (message := self._thinner(entry)):
-            logging.getLogger("surefoot").warning(message)
+        self._listener(entry)
 
     def name(self, example: Hashable) -> str:
         return f"Example {example!r}"

@@ -96,6 +96,13 @@ class Group:
         return distributed.get_global_rank(self.members, rank) if self.members else rank
 
 
+def world_rank() -> int:
+    """This process's place among all that torch.distributed has joined, or 0."""
+    return (
+        distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else 0
+    )
+
+
 @contextmanager
 def _new_threads_wait_their_turn() -> Iterator[None]:
     """Threads started here never take a core from a running one just because they woke up.

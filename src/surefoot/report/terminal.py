@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from surefoot.events import Event, Thinner
+from surefoot.files import is_disk_full
 from surefoot.report import words
 
 _SECONDS_BETWEEN_LINES = 10
@@ -45,6 +46,13 @@ class Terminal:
         self._clear()
 
     def __call__(self, entry: Event) -> None:
+        try:
+            self._show(entry)
+        except OSError as error:  # sent to a file on a full disk. No view may stop the run.
+            if not is_disk_full(error):
+                raise
+
+    def _show(self, entry: Event) -> None:
         match entry["kind"]:
             case "reading":
                 text = f"reading file {entry['done'] + 1} of {entry['files']}"

@@ -67,6 +67,14 @@ class Task(ABC):
         """All that `build` needs to know about the data, as JSON. It is stored with the model."""
         return {"labels": sorted(train.labels)}
 
+    def extend(self, earlier: Spec, spec: Spec) -> Spec:
+        """The spec for a run that starts from the weights of a model with the `earlier` one."""
+        return spec
+
+    def resize(self, name: str, earlier: Tensor, fresh: Tensor) -> Tensor | None:
+        """Fit a tensor of that model to the shape of `fresh`. None leaves it as it was built."""
+        return None
+
     def defaults(self, train: Corpus) -> dict[str, Any]:
         """Values for settings that the user leaves unset, such as {"optim.lr": 0.01}."""
         return {}
@@ -137,6 +145,10 @@ class Task(ABC):
 
 def device_for(task: Task, setting: str) -> str:
     return task.default_device if setting == "auto" else setting
+
+
+def lower_is_better(task: Task) -> bool:
+    return task.metric == "loss" if task.lower_is_better is None else task.lower_is_better
 
 
 def all_scores(task: Task, counts: Mapping[str, float]) -> dict[str, Any]:

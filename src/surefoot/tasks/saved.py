@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from safetensors import SafetensorError
 
 from surefoot.errors import InputError
-from surefoot.files import publish, read_versioned, write_json, writing_tensors
+from surefoot.files import publish, read_versioned, sha256, write_json, writing_tensors
 from surefoot.tasks.base import Spec
 from surefoot.tasks.registry import Recipe, trusted
 
@@ -51,26 +53,42 @@ class SavedModel:
             ) from error
 
     def best(self) -> dict[str, Any] | None:
-        """The step and scores of the weights in the folder, if there are any."""
-        if not (self.folder / ABOUT).exists():
+        """The step and scores of the weights in the folder, if it has whole ones."""
+        if any(damage_in(self.folder)):
             return None
         return read_versioned(self.folder / ABOUT, FORMAT).get("best")
 
-    def write(self, model: nn.Module, best: dict[str, Any]) -> None:
+    def refuse_damage(self) -> None:
+        if fault := next(damage_in(self.folder), None):
+            raise InputError(f"{self.folder} is damaged: {fault}. Restore it from a copy.")
+
+    def write(self, model: nn.Module, best: dict[str, Any] | None) -> None:
         """Create or update the folder. It holds a whole model at every moment.
 
         Only the weights differ between two models of one run, so it is enough that each file is
         replaced in one step. The file that says which step they are from goes last.
         """
-        draft = self.folder.with_name(f".{self.folder.name}.tmp")
-        if draft.exists():
-            shutil.rmtree(draft)
-        draft.mkdir()
+        self.discard_draft()
+        self._draft.mkdir(parents=True)
+        try:
+            self._write(model, best, self._draft)
+        finally:
+            self.discard_draft()
+
+    def discard_draft(self) -> None:
+        if self._draft.exists():
+            shutil.rmtree(self._draft)
+
+    @property
+    def _draft(self) -> Path:
+        return self.folder.with_name(f".{self.folder.name}.tmp")
+
+    def _write(self, model: nn.Module, best: dict[str, Any] | None, draft: Path) -> None:
         with writing_tensors(draft):
             self.recipe.create().save(model, draft)
         files = sorted(path for path in draft.rglob("*") if path.is_file())
         about = {"task": self.recipe.name, "arguments": self.recipe.arguments, "best": best}
-        write_json(draft / ABOUT, {"format": FORMAT, **about, "spec": self.spec})
+        write_about(draft, {**about, "spec": self.spec})
         if not self.folder.exists():
             publish(draft, self.folder)
             return
@@ -78,4 +96,25 @@ class SavedModel:
             final = self.folder / file.relative_to(draft)
             final.parent.mkdir(parents=True, exist_ok=True)
             publish(file, final)
-        shutil.rmtree(draft)
+
+
+def write_about(folder: Path, about: dict[str, Any]) -> None:
+    """Write `surefoot.json`, with the checksum of every other file in the folder."""
+    files = sorted(path for path in folder.rglob("*") if path.is_file() and path != folder / ABOUT)
+    checksums = {file.relative_to(folder).as_posix(): sha256(file) for file in files}
+    write_json(folder / ABOUT, {"format": FORMAT, **about, "files": checksums})
+
+
+def damage_in(folder: Path, read_all: bool = True) -> Iterator[str]:
+    """What is wrong with a model folder. Without `read_all`, only which files are missing."""
+    try:
+        about = json.loads((folder / ABOUT).read_bytes())
+        checksums, _ = dict(about["files"]), about["best"]
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        yield f"{ABOUT} is missing or unreadable"
+        return
+    for name, checksum in checksums.items():
+        if not (folder / name).is_file():
+            yield f"{name} is missing"
+        elif read_all and sha256(folder / name) != checksum:
+            yield f"{name} does not match its checksum"

@@ -18,8 +18,9 @@ _FLAGS = {
     "dev": "data.dev",
     "model": "model.name",
     "workers": "parallel.workers",
+    "init_from": "model.init_from",
 }
-_PATHS = ("out", "data.train", "data.dev", "data.cache_dir")
+_PATHS = ("out", "data.train", "data.dev", "data.cache_dir", "model.init_from")
 
 
 class _Loader(yaml.SafeLoader):
@@ -41,6 +42,8 @@ def read_settings(file: Path | None, overrides: Mapping[str, Any], **flags: obje
         places.pop(key, None)
     if isinstance(name := values.get("model.name"), str) and _is_model_folder(name):
         values["model.name"] = os.path.abspath(name)  # one spelling, wherever the run is resumed
+    if isinstance(source := values.get("model.init_from"), str):
+        values["model.init_from"] = os.path.abspath(os.path.expanduser(source))
     known = Settings().flat()
     for key in values:
         if key in ("options.model", "options.dropout") or (

@@ -6,6 +6,7 @@ from typing import Any
 import pyarrow as pa
 import torch
 
+from surefoot.checkpoints.contents import Contents
 from surefoot.checkpoints.store import Store
 from surefoot.events import Event, Listener, incident
 from surefoot.tasks.base import Spec
@@ -63,10 +64,8 @@ class Failures:
             "in_fp32": self._in_fp32,
         }
         try:
-            self._store.remove(self._step)
-            self._store.save(
-                self._step, {"about": about, "rows": _packed(self._rows.table()), **parts}
-            )
+            parts = {"about": about, "rows": _packed(self._rows.table()), **parts}
+            self._store.save(Contents.of(self._step, parts))
         except OSError as error:
             message = f"Step {self._step}'s batch could not be kept for replay: {error}."
             self._emit(incident("batch-not-kept", message, step=self._step))

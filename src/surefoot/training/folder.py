@@ -8,18 +8,17 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
 
-from surefoot.checkpoints.store import Store
+from surefoot.checkpoints.store import DAMAGED, Store
 from surefoot.data.corpus import Problem
 from surefoot.errors import InputError
-from surefoot.files import read_versioned, replacing, to_json, write_json
+from surefoot.files import LOCK, locked, read_versioned, replacing, to_json, write_json
 from surefoot.training.inputs import Inputs
 from surefoot.training.job import BUDGETS
 from surefoot.training.settings import Settings, nest
 
 FORMAT = 1
-_RECORD = "run.json"
+RECORD = "run.json"
 # In the order that `--fresh` moves them: what a kill halfway leaves can still be resumed.
 _CONTENTS = (
     "summary.json",
@@ -29,13 +28,15 @@ _CONTENTS = (
     "quarantine.jsonl",
     "events.jsonl",
     "config.yaml",
-    _RECORD,
+    RECORD,
 )
 # Data may move, and is compared by content. Every setting that is not here is fixed for a run.
 MAY_CHANGE = (
     "out",
     "device",
-    "data.",
+    "data.train",
+    "data.dev",
+    "data.cache_",
     *BUDGETS,
     "train.eval_every",
     "train.patience",
@@ -53,7 +54,7 @@ class RunFolder:
         self.path = path
         self.store = Store(path / "checkpoints")
         self.model, self.events = path / "model", path / "events.jsonl"
-        self._summary = path / "summary.json"
+        self._summary, self.quarantine = path / "summary.json", path / "quarantine.jsonl"
 
     def check_usable(self) -> None:
         """Refuse a place where a run would write over something else."""
@@ -61,7 +62,7 @@ class RunFolder:
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise InputError(f"{nearest} is not a folder that can be written. Give another --out.")
         foreign = [name for name in _CONTENTS if (self.path / name).exists()]
-        if foreign and _RECORD not in foreign:
+        if foreign and RECORD not in foreign:
             raise InputError(
                 f"{self.path} is not a Surefoot run, and has its own {foreign[0]}. "
                 "Give another --out."
@@ -69,29 +70,23 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system drops the lock when its holder dies, so a killed run blocks nothing."""
         created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / ".lock", timeout=1)
+        got_in = False
         try:
-            lock.acquire()
-        except Timeout:
-            raise InputError(
-                f"Another run is training in {self.path}. Stop it, or give another --out."
-            ) from None
-        try:
-            yield
+            with locked(self.path, "give another --out"):
+                got_in = True
+                yield
         finally:
-            lock.release()
-            if created and not (self.path / _RECORD).exists():  # a refusal leaves no trace
-                (self.path / ".lock").unlink(missing_ok=True)
+            if got_in and created and not (self.path / RECORD).exists():  # refused: leave no trace
+                (self.path / LOCK).unlink(missing_ok=True)
                 for folder in itertools.takewhile(lambda f: not any(f.iterdir()), created):
                     folder.rmdir()
 
     def record(self) -> dict[str, Any] | None:
         """How the run was started, or None if it has trained nothing that could be spoiled."""
-        if self.store.steps():
-            return read_versioned(self.path / _RECORD, FORMAT)
+        if self.store.saved() or self.store.matching(DAMAGED):
+            return read_versioned(self.path / RECORD, FORMAT)
         if self.model.exists():
             raise InputError(
                 f"{self.path} has a model but no checkpoint to go on from. "
@@ -118,14 +113,10 @@ class RunFolder:
         earlier = self.record()
         chosen = earlier["chosen"] if earlier else sorted(given.chosen().keys() & values.keys())
         record = {"settings": values, "chosen": chosen, "data": fingerprints(inputs)}
-        write_json(self.path / _RECORD, {"format": FORMAT, **record})
+        write_json(self.path / RECORD, {"format": FORMAT, **record})
         with replacing(self.path / "config.yaml") as file:
             yaml.safe_dump(_portable(settings, given), file, sort_keys=False, allow_unicode=True)
         self._write_quarantine(itertools.chain(inputs.problems(), found))
-
-    def quarantine(self, problem: Problem) -> None:
-        with (self.path / "quarantine.jsonl").open("a", encoding="utf-8") as file:
-            file.write(to_json(problem) + "\n")
 
     def end(self, summary: dict[str, Any]) -> dict[str, Any]:
         write_json(self._summary, {"format": FORMAT, **summary})
@@ -143,7 +134,7 @@ class RunFolder:
         return aside
 
     def _write_quarantine(self, problems: Iterable[Problem]) -> None:
-        with replacing(self.path / "quarantine.jsonl") as file:
+        with replacing(self.quarantine) as file:
             file.writelines(to_json(problem) + "\n" for problem in problems)
 
 

@@ -14,6 +14,7 @@ from surefoot.events import Event, notice
 from surefoot.processes import Crew
 from surefoot.tasks.base import Task, device_for
 from surefoot.training.inputs import Inputs, memory_limit
+from surefoot.training.mixing import Mix
 from surefoot.training.settings import Settings
 
 BUDGETS = ("train.steps", "train.epochs", "train.minutes")
@@ -35,6 +36,7 @@ class Job:
     train: Corpus
     dev: Corpus
     folder: Path
+    mix: Mix
     resume_from: int | None = None
     ceiling: float = math.inf
     """What micro-batches are held under, after a worker has died for want of memory."""
@@ -45,7 +47,8 @@ class Job:
 
     def plan(self) -> Plan:
         task, size = self.settings.recipe.create(), self.settings.batch.size or 1
-        return Plan(self.train, self.settings.seed, size, task.padded, task.training_windows)
+        seed = self.settings.seed
+        return Plan(self.mix.main, seed, size, task.padded, task.training_windows, self.mix.others)
 
 
 def run_folder(settings: Settings) -> Path:
@@ -53,18 +56,18 @@ def run_folder(settings: Settings) -> Path:
 
 
 def make_job(given: Settings, inputs: Inputs, cache: Cache, kept: dict[str, Any]) -> Job:
-    """`kept` is what an earlier start of this run chose, which stays even if a default changes."""
-    task = given.recipe.create()
+    """`kept` is what an earlier run chose, which stays even if a default changes."""
+    task = given.updated({"model.name": given.model.name or kept.get("model.name")}).recipe.create()
     train, dev = inputs.splits["train"], inputs.splits.get("dev")
     if dev is None:
         train, dev = hold_out(train, task, cache)
-    chosen = set(given.chosen())
+    mix, chosen = Mix.of(given.data, train, task.file_suffixes), set(given.chosen())
     if chosen.intersection(BUDGETS):
         chosen.update(BUDGETS)
-    defaults = _FALLBACKS | given.recipe.defaults() | task.defaults(train) | kept
+    defaults = _FALLBACKS | given.recipe.defaults() | task.defaults(mix.as_corpus()) | kept
     settings = given.updated({key: value for key, value in defaults.items() if key not in chosen})
     settings = settings.updated({"device": device_for(task, settings.device)})
-    return Job(_share_cores(settings, task), train, dev, run_folder(given))
+    return Job(_share_cores(settings, task), train, dev, run_folder(given), mix)
 
 
 def _share_cores(settings: Settings, task: Task) -> Settings:
@@ -108,7 +111,10 @@ def remarks(job: Job, inputs: Inputs) -> list[Event]:
             f"{job.dev.examples:,} dev examples. The last one uses them all."
         )
         events.append(notice("dev-sample", message, examples=sampled))
-    if unseen := sorted(job.dev.labels.keys() - job.train.labels.keys()):
+    if job.mix.others:
+        events.append(notice("mix", job.mix.describe(job.settings.recipe.create().unit)))
+    unseen = sorted(job.dev.labels.keys() - job.train.labels.keys())
+    if unseen and not job.settings.model.init_from:  # or the earlier model may know them
         message = f"These labels are only in dev, and count as misses: {', '.join(unseen[:20])}."
         events.append(notice("label-only-in-dev", message))
     workers, threads = job.settings.parallel.workers or 1, job.settings.parallel.threads or 1

@@ -3,21 +3,21 @@
 import math
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 from torch import nn
 
-from surefoot.checkpoints.store import Store
 from surefoot.data.corpus import Corpus
 from surefoot.data.plan import Batch, Position
 from surefoot.errors import InputError, did_you_mean
 from surefoot.events import Listener, event
 from surefoot.guard.host import OutOfRemedies
-from surefoot.quantities import as_seconds
-from surefoot.tasks.saved import SavedModel
+from surefoot.tasks.base import lower_is_better
 from surefoot.training.failures import Failures
 from surefoot.training.job import Job
 from surefoot.training.meter import Meter
+from surefoot.training.saving import Saver
 from surefoot.training.schedule import Spent
 from surefoot.training.state import State
 from surefoot.training.step import Learner
@@ -32,18 +32,17 @@ class Loop:
         job: Job,
         learner: Learner,
         state: State,
-        best_model: SavedModel,
+        saver: Saver,
         emit: Listener,
         stop_requested: Callable[[], bool],
     ) -> None:
-        self.job, self.learner, self.state, self.best_model = job, learner, state, best_model
+        self.job, self.learner, self.state, self.saver = job, learner, state, saver
         self.emit, self.stop_requested = emit, stop_requested
         self.settings, self.task, self.group = job.settings, learner.task, learner.group
-        self.plan, self.store = job.plan(), Store(job.folder / "checkpoints")
-        self._failures = Failures(job, learner, best_model.spec, emit)
+        self.plan = job.plan()
+        self._failures = Failures(job, learner, saver.best_model.spec, emit)
         self._validator = Validator(job.settings, learner, state, emit, stop_requested)
         self.stopping = False
-        self._saved_step, self._saved_seconds = job.resume_from, state.seconds
         self._meter = Meter(state, self.progress())
         self._clock = time.perf_counter() - state.seconds
 
@@ -55,10 +54,9 @@ class Loop:
                 self._evaluate()
             if self.stopping or self.reason_to_end():
                 break
-            if self._save_due():
-                self.save()
+            self.saver.save_if_due()
             self._train_on(next(batches))
-        self.save()
+        self.saver.finish(self.stop_requested)
 
     def spent(self) -> Spent:
         return self._spent(self.state.step, self.state.position)
@@ -110,21 +108,15 @@ class Loop:
         self._clock += time.perf_counter() - started
         if scores is None:
             return
-        gain = self._gain(scores)
+        gain, metric = self._gain(scores), self.task.metric
         state.evaluation_due, state.without_gain = False, 0 if gain > 0 else state.without_gain + 1
         if gain >= 0:  # on a tie the later model wins: it has trained more
-            metric = self.task.metric
             state.best = {"step": state.step, "metric": metric, "score": scores[metric], **scores}
-            state.record_steps = [
-                *state.record_steps[-self.settings.checkpoints.keep_best :],
-                state.step,
-            ]
-            self.save()  # first, so that a resume can always write the same model again
-            self.export()
+        self.saver.after_evaluation(float(scores[metric]), bool(self.reason_to_end()))
         self.emit(event("evaluation", step=state.step, scores=scores, best=gain >= 0))
 
     def _gain(self, scores: dict[str, Any]) -> float:
-        metric, lower = self.task.metric, self.task.lower_is_better
+        metric = self.task.metric
         if metric not in scores:
             raise InputError(f"The task has no score {metric}. {did_you_mean(metric, scores)}")
         if not math.isfinite(scores[metric]):
@@ -135,13 +127,14 @@ class Loop:
         if self.state.best is None or self.state.best["step"] == self.state.step:
             return math.inf
         change: float = scores[metric] - self.state.best["score"]
-        return -change if (metric == "loss" if lower is None else lower) else change
+        return -change if lower_is_better(self.task) else change
 
     def score(self, model: nn.Module, corpus: Corpus) -> dict[str, Any] | None:
         """None if a stop was requested meanwhile."""
         while True:
             try:
-                scores = self._validator.score(model, corpus)
+                with self.learner.as_evaluated() if model is self.learner.model else nullcontext():
+                    scores = self._validator.score(model, corpus)
             except DevFails as error:
                 if model is self.learner.model and not self.learner.model_is_sound():
                     continue  # it has been rolled back
@@ -151,34 +144,3 @@ class Loop:
                 raise
             self.stopping = scores is None
             return scores
-
-    def _save_due(self) -> bool:
-        every = self.settings.checkpoints.every
-        if isinstance(every, int):
-            return self.state.step % every == 0 < self.state.step
-        return self.state.seconds - self._saved_seconds >= as_seconds(every)
-
-    def save(self) -> None:
-        """Only sound weights are saved."""
-        if self._saved_step != self.state.step:
-            self.learner.verify()
-        self.write_checkpoint()
-
-    def write_checkpoint(self) -> None:
-        state, policy = self.state, self.settings.checkpoints
-        if self.group.leads and self._saved_step != state.step:
-            parts = {
-                "model": self.learner.model.state_dict(),
-                "optimizer": self.learner.optimizer.state_dict(),
-                "guard": self.learner.state_dict(),
-                "state": state.to_dict(),
-                "spec": self.best_model.spec,
-            }
-            self.store.save(state.step, parts)
-            self.store.prune(policy.keep_last, state.record_steps[::-1][: policy.keep_best])
-            self.emit(event("checkpoint", step=state.step, totals=state.totals()))
-        self._saved_step, self._saved_seconds = state.step, state.seconds
-
-    def export(self) -> None:
-        if self.group.leads and self.state.best:
-            self.best_model.write(self.learner.model, self.state.best)

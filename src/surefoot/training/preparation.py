@@ -15,13 +15,17 @@ from surefoot import allocation, machine
 from surefoot.checkpoints.store import Store
 from surefoot.data.rows import sizes
 from surefoot.errors import InputError
+from surefoot.events import Event, Listener
 from surefoot.guard.cutting import Cut
 from surefoot.parallel.group import Group
 from surefoot.tasks.base import Spec
+from surefoot.tasks.saved import SavedModel
 from surefoot.tensors import pick_device
+from surefoot.training import warm_start
 from surefoot.training.evaluation import Scorer
 from surefoot.training.inputs import memory_limit
 from surefoot.training.job import Job
+from surefoot.training.saving import Saver
 from surefoot.training.state import State
 from surefoot.training.step import Learner
 
@@ -29,9 +33,10 @@ _BLOCKS_TO_SEARCH = 48  # about 3 MB of rows, from all over the corpus
 
 
 class Prepared(NamedTuple):
-    spec: Spec
     learner: Learner
     state: State
+    saver: Saver
+    remarks: list[Event]
 
 
 def set_up(device: str, rank: int) -> torch.device:
@@ -39,14 +44,15 @@ def set_up(device: str, rank: int) -> torch.device:
     return pick_device(device, rank)
 
 
-def prepare(job: Job, group: Group) -> Prepared:
+def prepare(job: Job, group: Group, emit: Listener) -> Prepared:
     store, step = Store(job.folder / "checkpoints"), job.resume_from
-    spec, model = _build(job, store)
+    spec, model, remarks = _build(job, store)
     learner, state = Learner(job, model.to(group.device), group), State.new(job.settings)
     if step is not None:
         model.load_state_dict(store.load(step, "model"))
         learner.optimizer.load_state_dict(store.load(step, "optimizer"))
         learner.load_state_dict(store.load(step, "guard"))
+        learner.average.load_state_dict(store.load(step, "average"))
         state = State.from_dict(store.load(step, "state"))
     group.follow_leader([*model.parameters(), *model.buffers()])
 
@@ -65,23 +71,27 @@ def prepare(job: Job, group: Group) -> Prepared:
     learner.fit_to_memory(_worst_micro_batch(job, learner))
     allocation.recover()
     allocation.trim()
-    return Prepared(spec, learner, state)
+    best_model = SavedModel(job.folder / "model", job.settings.recipe, spec)
+    saver = Saver(job, learner, state, best_model, emit)
+    return Prepared(learner, state, saver, remarks + saver.check_room())
 
 
-def _build(job: Job, store: Store) -> tuple[Spec, nn.Module]:
+def _build(job: Job, store: Store) -> tuple[Spec, nn.Module, list[Event]]:
     task = job.settings.recipe.create()
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(job.settings.seed)
     if job.resume_from is None:
         spec = task.describe(job.train)
-        return spec, task.build(spec).train()
+        if job.settings.model.init_from:
+            return warm_start.build(job.settings, spec)
+        return spec, task.build(spec).train(), []
     spec = store.load(job.resume_from, "spec")
     try:
-        return spec, task.build(spec).train()
+        return spec, task.build(spec).train(), []
     except InputError:  # the pretrained model is gone, but the run's own has the same shape
         if not (job.folder / "model").exists():
             raise
-        return spec, task.load(spec, job.folder / "model").train()
+        return spec, task.load(spec, job.folder / "model").train(), []
 
 
 def _share_of_memory(job: Job, group: Group) -> int | None:

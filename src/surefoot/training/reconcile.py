@@ -1,34 +1,15 @@
 """Fitting a loaded checkpoint to what has changed since: the budget, the data and `model/`."""
 
-from typing import Any
-
 from surefoot.events import incident, notice
 from surefoot.training.job import BUDGETS
 from surefoot.training.loop import Loop
 from surefoot.training.state import budget_of
 
 
-def reconcile(loop: Loop, exported: dict[str, Any] | None) -> None:
-    """`exported` is what `model/` held before any rank wrote to it, so all ranks decide alike."""
-    _best_model(loop, exported)
+def reconcile(loop: Loop) -> None:
+    loop.saver.take_up()
     _position(loop)
     _budget(loop)
-
-
-def _best_model(loop: Loop, exported: dict[str, Any] | None) -> None:
-    """Make `state.best` describe the weights in `model/`."""
-    state, model = loop.state, loop.learner.model
-    known, found = (best["step"] if best else -1 for best in (state.best, exported))
-    if found > known:  # written after this checkpoint, and only a better model may replace it
-        state.best = exported
-    elif found < known and loop.store.damage(known) is None:  # a kill came before the write
-        model.load_state_dict(loop.store.load(known, "model"))
-        loop.export()
-        model.load_state_dict(loop.store.load(state.step, "model"))
-    elif found < known:
-        state.best, state.evaluation_due = exported, True
-        message = f"The best model, from step {known}, is gone. The next best takes its place."
-        loop.emit(incident("best-model-lost", message, step=state.step))
 
 
 def _position(loop: Loop) -> None:

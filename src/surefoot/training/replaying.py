@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from surefoot import allocation
-from surefoot.checkpoints.store import Store
+from surefoot.checkpoints.store import Saved, Store
 from surefoot.cuts import runs
 from surefoot.errors import GaveUp, InputError
 from surefoot.guard import culprits, diagnosis, overflow
@@ -63,7 +63,7 @@ def _choose(store: Store, step: int | None) -> int:
     if step is not None and step not in steps:
         raise InputError(f"Step {step} was not kept. These were: {', '.join(map(str, steps))}.")
     step = steps[-1] if step is None else step
-    if damage := store.damage(step):
+    if damage := next(Saved(step, store.path(step)).faults(), None):
         raise InputError(f"{store.path(step)} is damaged ({damage}). Restore it from a copy.")
     return step
 
@@ -74,10 +74,10 @@ def _model(run: Path, step: int, task: Task, about: dict[str, Any]) -> tuple[nn.
     if (failures.store_of(run).path(step) / "model.json").exists():
         model.load_state_dict(failures.store_of(run).load(step, "model"))
         return model, "as they were"
-    for saved in sorted(checkpoints.steps(), key=lambda saved: abs(saved - step + 1)):
-        if checkpoints.damage(saved) is None:
-            model.load_state_dict(checkpoints.load(saved, "model"))
-            return model, f"from the checkpoint of step {saved}"
+    for saved in sorted(checkpoints.saved(), key=lambda saved: abs(saved.step - step + 1)):
+        if not any(saved.faults()):
+            model.load_state_dict(saved.load("model"))
+            return model, f"from the checkpoint of step {saved.step}"
     return model, "as before training"
 
 

@@ -11,6 +11,7 @@ from surefoot.training.folder import RunFolder, fingerprints
 from surefoot.training.inputs import Inputs
 from surefoot.training.job import Job, make_job
 from surefoot.training.settings import Settings
+from surefoot.training.warm_start import inherited
 
 
 def take_up(
@@ -19,11 +20,11 @@ def take_up(
     """The job to run, and the damage in any checkpoints newer than its start. Writes nothing."""
     record = None if fresh else folder.record()
     if record is None:
-        return make_job(given, inputs, cache, {}), {}
+        return make_job(given, inputs, cache, inherited(given)), {}
     kept = {key: value for key, value in record["settings"].items() if key not in record["chosen"]}
     job = make_job(given, inputs, cache, kept)
     _refuse_changes(record, given, job.settings, inputs, folder.path)
-    step, damaged = folder.store.newest_whole()
+    step, damaged = folder.store.newest_whole("start over with --fresh")
     return replace(job, resume_from=step), damaged
 
 

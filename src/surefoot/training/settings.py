@@ -48,6 +48,8 @@ class Model(Section):
     """A preset, a Hugging Face name or a folder (`--model`)."""
     dropout: Annotated[float, Field(ge=0, lt=1)] | None = None
     """Replaces the model's own rates. 0 turns off all noise."""
+    init_from: str | None = None
+    """A run, model, checkpoint or weights file to take the first weights from (`--init-from`)."""
 
 
 class Data(Section):
@@ -55,6 +57,8 @@ class Data(Section):
     """Files, folders or globs (`--train`)."""
     dev: Paths = []
     """Likewise (`--dev`). Without it, a stable slice of the training data is held out."""
+    weights: list[Positive] = []
+    """One for each entry of `data.train`: its share of what is trained on, such as `[9, 1]`."""
     cache_dir: str | None = None
     """By default `surefoot` in the user's cache folder."""
     cache_size: Annotated[int | str, AfterValidator(_size)] = "20GB"
@@ -74,6 +78,8 @@ class Train(Section):
     """A larger dev set is sampled to about this size during training, and used whole at the end."""
     patience: Count | None = None
     """Stop after this many evaluations without a gain. Off by default."""
+    average: Annotated[float, Field(ge=0, lt=1)] = 0
+    """Evaluate and keep a running average of the weights, with this decay a step, such as 0.99."""
 
 
 class Batch(Section):
@@ -148,6 +154,8 @@ class Checkpoints(Section):
     """The newest checkpoints to keep."""
     keep_best: Annotated[int, Field(ge=0)] = 1
     """The best checkpoints to keep as well. `model/` is kept whatever this is."""
+    max_size: Annotated[int | str, AfterValidator(_size)] | None = None
+    """Such as `10GB`: the most that `checkpoints/` and `model/` hold at any moment."""
 
 
 class Parallel(Section):

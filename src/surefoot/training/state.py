@@ -25,8 +25,6 @@ class State:
     evaluation_due: bool = False
     without_gain: int = 0
     best: dict[str, Any] | None = None
-    record_steps: list[int] = field(default_factory=list)
-    """The steps at which the best score was set, oldest first."""
     unscored: list[tuple[RowId, str, str]] = field(default_factory=list)
     """Dev rows that an evaluation has left out, each with its code and reason."""
     room: list[int] = field(default_factory=list)

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
 
@@ -22,6 +23,7 @@ from surefoot.parallel.group import Group
 from surefoot.protocols import Loss
 from surefoot.tasks.base import Task
 from surefoot.tensors import to_device
+from surefoot.training.averaging import Average, wearing
 from surefoot.training.job import Job
 from surefoot.training.optimizer import Optimizer
 
@@ -115,7 +117,7 @@ class RunHost(Host):
 
     def fall_back_to_known_rates(self) -> str | None:
         settings, peaks = self._job.settings, self._optimizer.peaks
-        defaults = settings.recipe.create().defaults(self._train)
+        defaults = settings.recipe.create().defaults(self._job.mix.as_corpus())
         if settings.optim.name != defaults.get("optim.name", "adamw"):
             return None
         changes = []
@@ -137,6 +139,7 @@ class Learner(Guard):
         settings, precision = job.settings, job.settings.precision
         self.task, self.model, self.group = settings.recipe.create(), model, group
         self.optimizer = Optimizer(model, settings.optim)
+        self.average = Average(model, settings.train.average)
         self.host = RunHost(job, group, self.optimizer)
         self._seed, self._micro = settings.seed, settings.batch.micro or np.inf
         rule = precision.model_dump(exclude={"dtype", "loss_scale", "rehearse"})
@@ -163,7 +166,17 @@ class Learner(Guard):
         seed_noise(self._seed, self.kit.steps + 1, self.group.rank, self.group.device)
         self.optimizer.set_rate(factor)
         self._accumulate(rows)
-        return self._apply(votes)
+        result = self._apply(votes)
+        self.update_average()
+        return result
+
+    def update_average(self, now: bool = False) -> None:
+        self.average.update(self.kit.steps, len(self.kit.recovery.rollbacks), now)
+
+    def as_evaluated(self) -> AbstractContextManager[None]:
+        """The model has the running average for its weights, if there is one."""
+        self.update_average(now=True)
+        return wearing(self.model, self.average.weights)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"peak_rates": list(self.optimizer.peaks)}

@@ -12,8 +12,10 @@ from surefoot.data.cache import Cache
 from surefoot.data.entry import CacheDamaged
 from surefoot.errors import Stopped
 from surefoot.events import Event, EventLog, Listener, event, incident, notice
+from surefoot.files import is_disk_full
 from surefoot.processes import Crew, Deferred, HelperLost, on_stop_signal
 from surefoot.tasks.registry import remember
+from surefoot.tasks.saved import damage_in
 from surefoot.training.folder import FORMAT, RunFolder
 from surefoot.training.inputs import Inputs, open_cache
 from surefoot.training.job import BUDGETS, Job, remarks, run_folder
@@ -37,7 +39,7 @@ def train(given: Settings, fresh: bool, listener: Listener) -> dict[str, Any]:
 
 def _already_finished(folder: RunFolder, job: Job) -> dict[str, Any] | None:
     summary = folder.summary()
-    if summary and summary["status"] == "finished" and folder.model.exists():
+    if summary and summary["status"] == "finished" and not any(damage_in(folder.model)):
         same = summary["limits"] == _limits(job.settings) and summary["steps"] == job.resume_from
         return summary if same else None
     return None
@@ -50,6 +52,7 @@ def _limits(settings: Settings) -> dict[str, Any]:
 class _Supervisor:
     _inputs: Inputs
     _job: Job
+    _quarantine: EventLog
 
     def __init__(self, given: Settings, fresh: bool, listener: Listener) -> None:
         self._given, self._fresh, self._listener = given, fresh, listener
@@ -123,7 +126,7 @@ class _Supervisor:
             if self._signals:
                 raise Stopped(self._signals[0])  # there is nothing to save yet
             if message := crew.receive(timeout=0.1):
-                ready.append(message.body)
+                ready.insert(len(ready) if message.member else 0, message.body)
         return ready[0]
 
     def _on_signal(self, number: int) -> None:
@@ -136,7 +139,8 @@ class _Supervisor:
         job, folder, settings = self._job, self._folder, self._job.settings
         aside, self._fresh = folder.set_aside() if self._fresh else None, False
         folder.begin(self._given, settings, self._inputs, ready["problems"])
-        self._log, self._totals = EventLog(folder.events), ready["totals"]
+        self._log, self._totals = self._log or EventLog(folder.events), ready["totals"]
+        self._quarantine = EventLog(folder.quarantine)
         self._failed_in_model = len(ready["problems"])
         self._restarts.micro_batch = ready["micro_batch"]
         task = settings.recipe.create()
@@ -165,13 +169,9 @@ class _Supervisor:
         if aside:
             self.emit(notice("set-aside", f"The earlier run is now in {aside}."))
         for step, damage in damaged.items():
-            kept = folder.store.set_aside(step).name
-            message = f"Step {step}'s checkpoint is damaged ({damage}), and is kept as {kept}."
-            self.emit(incident("checkpoint-damaged", message, step=step))
+            self.emit(folder.store.set_aside(step, damage))
         if count := self._inputs.rejected:
-            message = (
-                f"Bad rows left out: {count:,}. {folder.path / 'quarantine.jsonl'} lists them."
-            )
+            message = f"Bad rows left out: {count:,}. {folder.quarantine} lists them."
             self.emit(notice("bad-rows", message, rows=count))
         while self._pending:
             self._log.write(self._pending.pop(0))
@@ -203,7 +203,7 @@ class _Supervisor:
             self._peak_memory = max(self._peak_memory, self._memory)
             self._restarts.micro_batch = entry["micro_batch"]
         if problem := entry.pop("problem", None):
-            self._folder.quarantine(problem)
+            self._quarantine.write(problem)
             self._failed_in_model += 1
             entry |= {key: problem[key] for key in ("split", "file", "line")}
         self.emit(entry)
@@ -219,8 +219,17 @@ class _Supervisor:
             "limits": _limits(self._job.settings),
             "peak_memory": self._peak_memory,
         }
-        summary = self._folder.end(summary)
+        try:
+            summary = self._folder.end(summary)
+        except OSError as error:
+            if status == "finished" or not is_disk_full(error):
+                raise  # otherwise it would hide why the run ended
+            self._listener(notice("no-summary", "The disk is full, so there is no summary.json."))
         self.emit(event("end", summary=summary))
+        self._quarantine.flush()
+        if lost := self._log.unwritten + self._quarantine.unwritten:
+            message = f"The disk was full, so the run's logs lack {lost:,} lines."
+            self._listener(notice("log-incomplete", message))
         return summary
 
     def emit(self, entry: Event) -> None:

@@ -11,7 +11,7 @@ from surefoot.data.corpus import Corpus
 from surefoot.data.plan import Position
 from surefoot.data.rows import RowId
 from surefoot.events import Event, event, ignore, notice
-from surefoot.guard.host import OutOfRemedies
+from surefoot.guard.host import Diverged, OutOfRemedies
 from surefoot.guard.snapshots import InMemory
 from surefoot.parallel.group import Group
 from surefoot.processes import Parent
@@ -33,9 +33,8 @@ def train(job: Job, rank: int, meeting_place: Path) -> dict[str, Any] | None:
     settings = job.settings
     device = set_up(settings.device, rank)
     group = Group.join(rank, settings.parallel.workers or 1, device, meeting_place)
-    spec, learner, state = prepare(job, group)
-    best_model = SavedModel(job.folder / "model", settings.recipe, spec)
-    exported = None if job.resume_from is None else best_model.best()
+    emit = Parent.send if group.leads else ignore
+    learner, state, saver, remarks = prepare(job, group, emit)
 
     # Nothing has been written so far, so a model that cannot be built damages no run.
     problems = [job.train.problem("train", row, *why) for row, why in learner.left_out().items()]
@@ -44,14 +43,13 @@ def train(job: Job, rank: int, meeting_place: Path) -> dict[str, Any] | None:
         "parameters": sum(parameter.numel() for parameter in learner.model.parameters()),
         "device": device.type,
         "micro_batch": learner.micro_batch,
-        "remarks": _remarks(job, learner),
+        "remarks": remarks + _remarks(job, learner),
     }
     Parent.send(event("ready", **about, totals=state.totals(), problems=problems))
     Parent.wait()
 
-    emit = Parent.send if group.leads else ignore
-    loop = Loop(job, learner, state, best_model, emit, lambda: bool(Parent.stop_signal))
-    reconcile(loop, exported)
+    loop = Loop(job, learner, state, saver, emit, lambda: bool(Parent.stop_signal))
+    reconcile(loop)
     try:
         loop.run()
         outcome = {"weights_sha256": digest(learner.model.state_dict()), "dev": _final_scores(loop)}
@@ -59,6 +57,8 @@ def train(job: Job, rank: int, meeting_place: Path) -> dict[str, Any] | None:
         if not group.leads:
             return None  # rank 0 reports it, once it has saved
         raise OutOfRemedies(_give_up(loop, error)) from error
+    finally:
+        saver.wait()  # a bug in the task must not cut a save short
     outcome |= {"reason": "signal" if loop.stopping else loop.reason_to_end()}
     return state.totals() | outcome | {"signal": Parent.stop_signal}
 
@@ -68,8 +68,8 @@ def rehearse(job: Job) -> tuple[list[Event], str | None]:
 
     The second value is its diagnosis, if it gave up.
     """
-    _, learner, _ = prepare(job, Group(device=set_up(job.settings.device, 0)))
-    events = _remarks(job, learner)
+    learner, _, _, events = prepare(job, Group(device=set_up(job.settings.device, 0)), ignore)
+    events += _remarks(job, learner)
     learner.host.listener = events.append
     learner.kit.recovery.history.use(InMemory())
     try:
@@ -111,10 +111,12 @@ def _give_up(loop: Loop, error: OutOfRemedies) -> str:
     """Save, and return the whole diagnosis."""
     run, model = loop.job.folder, loop.learner.model
     if all(p.numel() and p.isfinite().all() for p in model.parameters()):
-        loop.write_checkpoint()
+        if isinstance(error, Diverged):
+            loop.learner.average.forget()
+        loop.saver.write()
     said = [f"Gave up after step {loop.state.step:,}. {error}"]
-    if saved := loop.store.steps():
-        said.append(f"The last good checkpoint is {loop.store.path(saved[-1])}.")
+    if saved := loop.saver.store.steps():
+        said.append(f"The last good checkpoint is {loop.saver.store.path(saved[-1])}.")
     if failures.store_of(run).steps():
         said.append(f"To see where the failing batch leaves range: surefoot replay {run}")
     return "\n".join(said)
@@ -133,5 +135,5 @@ def _final_scores(loop: Loop) -> dict[str, Any] | None:
         for parameter in model.parameters():  # so that two models are never held at once
             parameter.data = parameter.new_empty(0)
         allocation.trim()
-        model = loop.best_model.load().to(loop.group.device)
+        model = loop.saver.best_model.load().to(loop.group.device)
     return loop.score(model, job.dev)

@@ -112,6 +112,27 @@ class Tagging(Task):
             spec["dropout"] = self._dropout
         return spec | {"labels": sorted(train.labels), "tokenizer": tokenizer.learn(sentences)}
 
+    def extend(self, earlier: Spec, spec: Spec) -> Spec:
+        """New labels go after the earlier ones. Text is cut as before, and no table shrinks."""
+        labels = list(dict.fromkeys([*earlier["labels"], *spec["labels"]]))
+        rows = {"rows": max(earlier.get("rows", 0), spec["rows"])} if "rows" in spec else {}
+        return spec | rows | {"labels": labels, "tokenizer": earlier["tokenizer"]}
+
+    def resize(self, name: str, earlier: Tensor, fresh: Tensor) -> Tensor | None:
+        resized, count = fresh.clone(), len(earlier)
+        if name == "moves":  # its last row and column are a sentence's start and end
+            places = [*range(count - 1), len(fresh) - 1]
+            resized[[[place] for place in places], places] = earlier
+        elif earlier.shape[1:] != fresh.shape[1:] or count > len(fresh):
+            return None
+        elif name == "features.weight":  # a hash picks a row by its place along the table
+            return earlier.repeat_interleave(len(fresh) // count, 0)
+        elif name.split(".")[-2] in ("output", "classifier", "score") and name.count(".") < 3:
+            resized[:count] = earlier
+        else:
+            return None
+        return resized
+
     def build(self, spec: Spec) -> Tagger:
         from surefoot.tasks.tagging.encoder import EncoderTagger
         from surefoot.tasks.tagging.hashed import HashedTagger

@@ -1,0 +1,216 @@
+"""`surefoot.Checkpoints`: saves that cannot be lost, for a loop that someone already has."""
+
+import math
+import os
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any, Self, SupportsFloat, TypeVar
+
+from surefoot.checkpoints import states
+from surefoot.checkpoints.contents import Contents
+from surefoot.checkpoints.retention import Policy, ranked
+from surefoot.checkpoints.room import Need
+from surefoot.checkpoints.store import Saved, Store
+from surefoot.checkpoints.writer import Writer
+from surefoot.errors import GaveUp, InputError
+from surefoot.events import Listener, incident, log_trouble
+from surefoot.files import locked
+from surefoot.parallel.group import world_rank
+from surefoot.quantities import as_bytes, as_seconds
+
+T = TypeVar("T")
+_GENERATORS = "global-generators"
+
+
+class Checkpoints:
+    """A folder that this process alone saves to, until `close`. See docs/checkpoints.md."""
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        every: int | str | None = None,
+        keep_last: int = 2,
+        keep_best: int = 1,
+        lower_is_better: bool = False,
+        max_size: int | str | None = None,
+        memory_limit: int | str | None = None,
+        on_event: Listener | None = None,
+    ) -> None:
+        self._steps = every if isinstance(every, int) else None
+        self._seconds = _parsed("every", None if isinstance(every, int) else every, as_seconds)
+        counts = ("every", self._steps, 1), ("keep_last", keep_last, 1), ("keep_best", keep_best, 0)
+        for name, count, least in counts:
+            if count is not None and count < least:
+                raise InputError(f"{name} is {count}. Make it at least {least}.")
+        self._policy = Policy(keep_last, keep_best, _parsed("max_size", max_size, as_bytes))
+        self._store, self._lower_is_better = Store(Path(folder).absolute()), lower_is_better
+        self._listener, self._leads = on_event or log_trouble(), world_rank() == 0
+        self._writer = Writer(
+            self._store,
+            self._policy,
+            partial(_best_steps, self._store, min(1, keep_best)),
+            self._listener,
+            _parsed("memory_limit", memory_limit, as_bytes),
+        )
+        self._step, self._time, self._has_saved = 0, time.monotonic(), False
+        lock = ExitStack()
+        if self._leads:
+            self._store.folder.mkdir(parents=True, exist_ok=True)
+            lock.enter_context(locked(self._store.folder, "use another folder"))
+        self._close = weakref.finalize(self, _finish, self._writer, lock, os.getpid())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: object, trace: object) -> None:
+        try:
+            self.close()
+        except GaveUp:  # it has been reported, and must not hide why the block was left
+            if kind is None:
+                raise
+
+    def restore(self, **state: Any) -> int:
+        """Load the newest whole checkpoint into the objects. Returns its step, or 0 if none."""
+        self._writer.wait()
+        step, damaged = self._store.newest_whole("start over in another folder")
+        if step is not None and (saved := self._store.at(step)):
+            _load(saved, state | ({_GENERATORS: states.GlobalGenerators()} if self._leads else {}))
+        if self._leads:
+            for later, damage in damaged.items():
+                self._listener(self._store.set_aside(later, damage))
+            to_come = sum(map(states.bytes_to_come, state.values()))
+            self._check_room(self._contents(0, None, state), to_come)
+        self._step, self._time = step or 0, time.monotonic()
+        return self._step
+
+    def load_best(self, **models: Any) -> int:
+        """Load the weights that had the best score into the models. Returns their step."""
+        self._writer.wait()
+        for saved in ranked(self._store.saved()):
+            if (fault := next(saved.faults(), None)) is None:
+                _load(saved, models)
+                return saved.step
+            message = f"{saved.path} is damaged ({fault}), so the next best is used."
+            self._listener(incident("checkpoint-damaged", message, step=saved.step))
+        raise InputError(
+            f"{self._store.folder} has no whole checkpoint with a score. Give `save` a score."
+        )
+
+    def save(
+        self, step: int, *, score: SupportsFloat | None = None, force: bool = False, **state: Any
+    ) -> bool:
+        """Start a save that is due, forced, or among the best. Returns whether it did."""
+        if not self._close.alive:
+            raise InputError(f"{self._store.folder} has been closed. Open it again to save.")
+        if not self._leads:
+            return False
+        self._writer.poll()
+        figure = None if score is None else float(score)
+        if figure is not None and not math.isfinite(figure):
+            message = f"Step {step}: the score is {figure}, so this step cannot be the best."
+            self._listener(incident("score-not-finite", message, step=step))
+            figure = None
+        due = force or self._is_due(step)
+        if not due and figure is None:
+            return False
+        self._writer.wait()
+        saved = self._store.saved()
+        self._refuse_going_back(step, saved)
+        if figure is None and saved and saved[-1].step == step and saved[-1].manifest:
+            figure = saved[-1].manifest.score
+        contents = self._contents(step, figure, state)
+        merit = contents.manifest.merit
+        if not due and not (merit and self._policy.would_keep(saved, merit)):
+            return False
+        if not self._has_saved:
+            self._check_room(contents)
+        self._writer.save(contents)
+        self._step, self._time, self._has_saved = step, time.monotonic(), True
+        return True
+
+    def wait(self) -> None:
+        """Return once the last save is on the disk, or raise `GaveUp` if it failed."""
+        _wait(self._writer)
+
+    def close(self) -> None:
+        """`wait`, and let other runs into the folder."""
+        self._close()
+
+    def _is_due(self, step: int) -> bool:
+        if self._steps:
+            return step // self._steps > self._step // self._steps
+        return time.monotonic() - self._time >= (self._seconds or 0)
+
+    def _refuse_going_back(self, step: int, saved: list[Saved]) -> None:
+        if step < 0:
+            raise InputError(f"step is {step}. Count steps from 0 or 1.")
+        if newest := [one.step for one in saved if one.resumable and one.step > step][-1:]:
+            raise InputError(
+                f"{self._store.folder} has a checkpoint of step {newest[0]}, so one of step {step} "
+                "would never be resumed from. Call `restore` first, or use another folder."
+            )
+
+    def _contents(self, step: int, score: float | None, state: dict[str, Any]) -> Contents:
+        given = {name: thing for name, thing in state.items() if thing is not None}
+        for name in given:
+            if not name.isidentifier() or name.lower() == "manifest":
+                raise InputError(f"{name!r} cannot name a file in a checkpoint. Give another name.")
+        parts = {name: states.capture(thing, name) for name, thing in given.items()}
+        parts[_GENERATORS] = states.GlobalGenerators().state_dict()
+        weights = [name for name, thing in given.items() if states.is_model(thing)]
+        return Contents.of(int(step), parts, weights, score, self._lower_is_better)
+
+    def _check_room(self, contents: Contents, to_come: int = 0) -> None:
+        whole = contents.size + to_come
+        has_scores = contents.manifest.score is not None or ranked(self._store.saved())
+        best = contents.size_of_weights if contents.manifest.weights else whole
+        need = Need(whole, best if has_scores and self._policy.keep_best else 0)
+        need.require_budget(self._policy.max_size, "max_size")
+        if shortage := need.shortage(self._store.folder, self._store.size()):
+            self._listener(incident("disk-too-small", shortage))
+
+
+def _parsed(name: str, given: object, parse: Callable[[object], T]) -> T | None:
+    try:
+        return None if given is None else parse(given)
+    except ValueError as error:
+        raise InputError(f"{name} is {given!r}. {error}.") from None
+
+
+def _best_steps(store: Store, count: int) -> list[int]:
+    return [saved.step for saved in ranked(store.saved())[:count]]
+
+
+def _load(saved: Saved, state: dict[str, Any]) -> None:
+    given = {name: thing for name, thing in state.items() if thing is not None}
+    if missing := [name for name in given if name not in (*saved.parts, _GENERATORS)]:
+        parts = ", ".join(part for part in saved.parts if part != _GENERATORS)
+        raise InputError(f"{saved.path} has no {missing[0]}. Restore only what it has: {parts}.")
+    for name in filter(saved.parts.__contains__, given):
+        try:
+            states.put_back(given[name], saved.load(name))
+        except (RuntimeError, ValueError, KeyError) as error:
+            raise InputError(
+                f"{name} does not fit what {saved.path} holds: {error} "
+                "Build it as it was built then, or use another folder."
+            ) from error
+
+
+def _wait(writer: Writer) -> None:
+    writer.wait()
+    if error := writer.failure:
+        writer.failure = None
+        raise GaveUp(
+            f"The last checkpoint was not saved: {error}. Those before it are whole."
+        ) from error
+
+
+def _finish(writer: Writer, lock: ExitStack, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child has neither the thread nor the lock
+        with lock:
+            _wait(writer)

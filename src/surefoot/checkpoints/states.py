@@ -1,0 +1,112 @@
+"""Reading the state of models, optimizers, schedulers and generators, and putting it back."""
+
+import random
+from collections.abc import Iterator, MutableMapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from surefoot.errors import InputError
+
+
+class GlobalGenerators:
+    """Those that dropout, `DataLoader`, `random` and `numpy.random` draw from by default."""
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {
+            "torch": torch.get_rng_state(),
+            "python": random.getstate(),
+            "numpy": np.random.get_state(legacy=False),
+        }
+        return state | ({"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {})
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        torch.set_rng_state(state["torch"])
+        random.setstate(state["python"])
+        np.random.set_state(state["numpy"])
+        if "cuda" in state and torch.cuda.is_available():
+            torch.cuda.set_rng_state(state["cuda"])
+
+
+def capture(thing: Any, name: str) -> Any:
+    match thing:
+        case torch.Generator():
+            return thing.get_state()
+        case np.random.Generator():
+            return thing.bit_generator.state
+        case np.random.RandomState():
+            return thing.get_state(legacy=False)
+        case random.Random():
+            return thing.getstate()
+        case _ if hasattr(thing, "state_dict"):
+            return _unwrapped(thing).state_dict()
+        case list() | tuple():
+            return [capture(item, name) for item in thing]
+        case Tensor() | MutableMapping():
+            return thing
+    raise InputError(
+        f"{name} is a {type(thing).__name__}, which cannot be restored in place. Put plain values "
+        "in a dict, or give it state_dict and load_state_dict."
+    )
+
+
+def put_back(thing: Any, state: Any) -> None:
+    match thing:
+        case torch.Generator() | np.random.RandomState():
+            thing.set_state(state)
+        case np.random.Generator():
+            thing.bit_generator.state = state
+        case random.Random():
+            thing.setstate(state)
+        case torch.optim.Optimizer():
+            thing.load_state_dict(state)
+            _undo_casts(thing, state)
+        case _ if hasattr(thing, "state_dict"):
+            _unwrapped(thing).load_state_dict(state)
+        case list() | tuple():
+            for item, stored in zip(thing, state, strict=True):
+                put_back(item, stored)
+        case Tensor():
+            thing.detach().copy_(state)
+        case _:
+            thing.clear()
+            thing.update(state)
+
+
+def is_model(thing: Any) -> bool:
+    return any(isinstance(one, nn.Module) for one in _members(thing))
+
+
+def bytes_to_come(thing: Any) -> int:
+    """Of the state that torch's Adam family and SGD make only at their first step."""
+    total = 0
+    for one in _members(thing):
+        if type(one).__module__.startswith("torch.optim") and not getattr(one, "state", True):
+            for group in one.param_groups:
+                copies = 2 if "betas" in group else bool(group.get("momentum"))
+                total += copies * sum(p.nbytes for p in group["params"] if p.requires_grad)
+    return total
+
+
+def _members(thing: Any) -> Iterator[Any]:
+    return iter(thing if isinstance(thing, list | tuple) else [thing])
+
+
+def _unwrapped(thing: Any) -> Any:
+    """So that a checkpoint opens with or without DDP and torch.compile."""
+    if isinstance(thing, DistributedDataParallel | nn.DataParallel):
+        return _unwrapped(thing.module)
+    return _unwrapped(thing._orig_mod) if hasattr(thing, "_orig_mod") else thing
+
+
+def _undo_casts(optimizer: torch.optim.Optimizer, stored: dict[str, Any]) -> None:
+    """torch casts each state to its parameter's dtype, which rounds fp32 moments of bf16 ones."""
+    for group, saved in zip(optimizer.param_groups, stored.get("param_groups", ()), strict=False):
+        for parameter, number in zip(group["params"], saved["params"], strict=False):
+            for key, value in stored.get("state", {}).get(number, {}).items():
+                loaded = optimizer.state[parameter].get(key)
+                if isinstance(value, Tensor) and isinstance(loaded, Tensor):
+                    optimizer.state[parameter][key] = value.to(loaded.device)

@@ -1,0 +1,78 @@
+"""The safetensors format as a stream.
+
+The library writes a file only from tensors that are all in memory, and tells neither its size
+beforehand nor why a write failed. Reading is left to it.
+"""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from surefoot.errors import InputError
+
+_CODES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.complex64: "C64",
+    torch.bool: "BOOL",
+    **{getattr(torch, f"int{bits}"): f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{getattr(torch, f"uint{bits}"): f"U{bits}" for bits in (8, 16, 32, 64)},
+}
+
+
+def lay_out(tensors: Mapping[str, Tensor]) -> tuple[bytes, list[str]]:
+    """A file's header, and the order in which the tensors follow it. They may be meta tensors."""
+    order = sorted(tensors, key=lambda name: -tensors[name].itemsize)  # keeps each one aligned
+    table: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name in order:
+        tensor = tensors[name]
+        if tensor.dtype not in _CODES:
+            raise InputError(f"safetensors cannot hold {name}, a {tensor.dtype}. Convert it first.")
+        start, end = end, end + tensor.nbytes
+        code, shape = _CODES[tensor.dtype], list(tensor.shape)
+        table[name] = {"dtype": code, "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(table, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text, order
+
+
+def as_bytes(tensor: Tensor) -> memoryview:
+    """Its own memory, if it is contiguous and on the CPU."""
+    plain = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
+    return plain.as_strided([plain.numel()], [1]).view(torch.uint8).numpy().data
+
+
+class LazyTensors(Mapping[str, Tensor]):
+    """A file's tensors, each mapped for as long as it is in use."""
+
+    def __init__(self, path: Path, names: Mapping[str, str] | None = None) -> None:
+        """`names` gives the name in the file for each key. By default they are the same."""
+        self._path = path
+        if names is None:
+            with safe_open(path, "pt") as file:
+                stored: Iterable[str] = file.keys()
+            names = {name: name for name in stored}
+        self._names = names
+
+    def __getitem__(self, name: str) -> Tensor:
+        with safe_open(self._path, "pt") as file:
+            tensor: Tensor = file.get_tensor(self._names[name])
+        return tensor
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)

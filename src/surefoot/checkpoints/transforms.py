@@ -1,0 +1,114 @@
+"""Averaging and converting weights into a safetensors file, one tensor at a time."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from surefoot.checkpoints.tensor_files import as_bytes, lay_out
+from surefoot.errors import InputError, listed
+
+Weights = Mapping[str, Tensor]
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_UNRELATED = 0.2  # the cosine between two models' matrices; from different starts it is near 0
+_NOTABLE = 0.05  # of a tensor's values, rounded to zero
+
+
+def average(sources: Mapping[str, Weights], names: Mapping[str, str], out: Path) -> list[str]:
+    """`names` gives the sources' name for each tensor to write. Returns what the user should know.
+
+    A tensor that holds no floats, such as a counter, is that of the last source.
+    """
+    (first_name, first), *others = sources.items()
+    for name, other in others:
+        if odd := sorted(set(first) ^ set(other)):
+            raise InputError(
+                f"{first_name} and {name} are different models: only one has {listed(odd)}. "
+                "Average checkpoints of one model."
+            )
+    outline = _outline(first, names)
+    squares = squares_of_sums = 0.0
+
+    def mean_of(name: str) -> Tensor:
+        nonlocal squares, squares_of_sums
+        like, mean, own_squares = outline[name], None, 0.0
+        for count, (source, weights) in enumerate(sources.items(), 1):
+            tensor = weights[names[name]]
+            if tensor.shape != like.shape:
+                raise InputError(
+                    f"{name} is {list(like.shape)} in {first_name} and {list(tensor.shape)} in "
+                    f"{source}. Average checkpoints of one model."
+                )
+            if not (like.is_floating_point() or like.is_complex()):
+                mean = tensor
+                continue
+            tensor = tensor.to(like.dtype if like.itemsize >= 4 else torch.float32)
+            own_squares += float(tensor.norm()) ** 2
+            fixed = mean is None or torch.equal(mean, tensor)  # a mask may hold infinities
+            mean = (
+                tensor.clone() if mean is None else mean if fixed else mean.lerp_(tensor, 1 / count)
+            )
+            if (mean.isnan() if fixed else ~mean.isfinite()).any():
+                raise InputError(f"{name} is not finite in {source}. Leave that checkpoint out.")
+        assert mean is not None
+        if like.dim() > 1 and 0 < own_squares < torch.inf:
+            squares += own_squares
+            squares_of_sums += (len(sources) * float(mean.norm())) ** 2
+        return mean.to(like.dtype)
+
+    _write(outline, mean_of, out)
+    if squares and (cosine := (squares_of_sums / squares - 1) / len(others)) < _UNRELATED:
+        return [
+            f"These weights have little in common (cosine {cosine:.2f}). Models that began from "
+            "different weights seldom average to a good one, so evaluate it before you use it."
+        ]
+    return []
+
+
+def convert(weights: Weights, names: Mapping[str, str], dtype: str, out: Path) -> list[str]:
+    """Convert the floats. Returns what the user should know, and refuses what would overflow."""
+    target = DTYPES[dtype]
+    outline = _outline(weights, names)
+    outline = {name: t.to(target) if t.is_floating_point() else t for name, t in outline.items()}
+    overflows, vanishing, not_finite = [], [], []
+
+    def converted(name: str) -> Tensor:
+        tensor = weights[names[name]]
+        if not tensor.is_floating_point():
+            return tensor
+        tensor = tensor.float() if tensor.itemsize == 1 else tensor  # fp8 has few operations
+        result, finite = tensor.to(target), tensor.isfinite()
+        if (spoiled := finite & result.isinf()).any():
+            overflows.append(f"{name} (up to {float(tensor[spoiled].abs().max()):.4g})")
+        if not finite.all():
+            not_finite.append(name)
+        if (
+            lost := (nonzero := tensor.count_nonzero()) - result.count_nonzero()
+        ) > _NOTABLE * nonzero:
+            vanishing.append(f"{name} ({lost / nonzero:.0%})")
+        return result
+
+    _write(outline, converted, out)
+    if overflows:
+        raise InputError(
+            f"{dtype} ends at {torch.finfo(target).max:.5g}, so these would overflow: "
+            f"{listed(overflows, 100)}. Convert to {'bf16' if dtype == 'fp16' else 'fp32'} instead."
+        )
+    notes = {
+        "These already had values that are not finite": not_finite,
+        f"These have many values too small for {dtype}, which are now zero": vanishing,
+    }
+    return [f"{what}: {listed(some)}." for what, some in notes.items() if some]
+
+
+def _outline(weights: Weights, names: Mapping[str, str]) -> dict[str, Tensor]:
+    return {name: torch.empty_like(weights[key], device="meta") for name, key in names.items()}
+
+
+def _write(outline: Weights, make: Callable[[str], Tensor], out: Path) -> None:
+    header, order = lay_out(outline)
+    with out.open("wb") as file:
+        file.write(header)
+        for name in order:
+            file.write(as_bytes(make(name)))

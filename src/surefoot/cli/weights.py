@@ -1,0 +1,50 @@
+"""`ckpt average` and `ckpt convert`."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Argument, Option
+
+from surefoot.cli import options
+from surefoot.files import to_json
+from surefoot.quantities import in_bytes
+from surefoot.report.words import counted
+
+Out = Annotated[Path, Option(metavar="DIR", help="A new folder, or a .safetensors file.")]
+
+
+def average(
+    paths: Annotated[
+        list[Path], Argument(metavar="DIR...", help="One folder of checkpoints, or several models.")
+    ],
+    out: Out,
+    last: Annotated[int | None, Option(min=1, metavar="N", help="The newest N of each.")] = None,
+    best: Annotated[int | None, Option(min=1, metavar="N", help="The best N of each.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Average the weights of a folder's checkpoints, or the best models of several runs."""
+    from surefoot.training import deriving
+
+    _show(deriving.average(paths, last, best, out), as_json)
+
+
+def convert(
+    path: Annotated[Path, Argument(metavar="DIR", help="A run, model, checkpoint or file.")],
+    out: Out,
+    dtype: Annotated[Literal["fp32", "fp16", "bf16"], Option(help="Of the floats to write.")],
+    as_json: options.Json = False,
+) -> None:
+    """Write a model's weights in another precision, unless some would overflow."""
+    from surefoot.training import deriving
+
+    _show(deriving.convert(path, dtype, out), as_json)
+
+
+def _show(result: dict[str, Any], as_json: bool) -> None:
+    wrote = f"Wrote {result['out']}: {counted(result['tensors'], 'tensors')}"
+    lines = [f"Read {source}" for source in result["sources"]] + result["notes"]
+    print(
+        to_json(result)
+        if as_json
+        else "\n".join([*lines, f"{wrote}, {in_bytes(result['bytes'])}."])
+    )

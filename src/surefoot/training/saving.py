@@ -1,0 +1,239 @@
+"""A run's checkpoints and its best model. Rank 0 writes, and tells the others how it went."""
+
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from surefoot.checkpoints.contents import Contents
+from surefoot.checkpoints.retention import Policy
+from surefoot.checkpoints.room import Need
+from surefoot.checkpoints.store import Store
+from surefoot.checkpoints.writer import Writer
+from surefoot.errors import InputError
+from surefoot.events import Event, Listener, incident, notice
+from surefoot.files import free_bytes, size_of
+from surefoot.guard.host import OutOfRemedies
+from surefoot.guard.snapshots import OnDisk
+from surefoot.quantities import as_bytes, as_seconds, in_bytes
+from surefoot.tasks.base import lower_is_better
+from surefoot.tasks.saved import SavedModel
+from surefoot.training.averaging import wearing
+from surefoot.training.job import Job
+from surefoot.training.state import State
+from surefoot.training.step import Learner
+
+_NEGLIGIBLE = 0.01  # of the time between saves: a stall this short is not worth a copy's memory
+_SCORES = 64_000  # bytes by which a checkpoint or model grows, once it has scores
+_SNAPSHOTS = 3  # checkpoints' worth of disk that the guard may take for rolling back
+
+
+class Saver:
+    """Every rank makes the same calls. Making one and `check_room` write nothing to the run."""
+
+    def __init__(
+        self, job: Job, learner: Learner, state: State, best_model: SavedModel, emit: Listener
+    ) -> None:
+        self._job, self._learner, self._state, self._emit = job, learner, state, emit
+        self._group, self.best_model, given = learner.group, best_model, job.settings.checkpoints
+        self.store = Store(job.folder / "checkpoints")
+        max_size = None if given.max_size is None else as_bytes(given.max_size)
+        self._policy = Policy(given.keep_last, given.keep_best, max_size)
+        self._writer = Writer(
+            self.store,
+            self._policy,
+            self._pinned,
+            self._hear,
+            learner.kit.runner.memory_limit,
+            [best_model.folder],
+        )
+        self._exported = None if job.resume_from is None else best_model.best()
+        """What `model/` holds."""
+        self._kept = state.best
+        """The best model that is on the disk, in `model/` or in a checkpoint."""
+        self._score: tuple[int, float] | None = None
+        self._saved_step, self._saved_seconds = job.resume_from, state.seconds
+        self._safe_seconds, self._model_size = state.seconds, 0
+
+    def check_room(self) -> list[Event]:
+        """Refuse a budget or a disk that is too small, and say if it will cut retention short."""
+        if not self._group.leads:
+            return []
+        contents, policy, folder = self._contents(), self._policy, self._job.folder
+        self._model_size = contents.size_of_weights
+        if policy.max_size:  # then it has to be exact, and only the task knows its files
+            with tempfile.TemporaryDirectory(prefix="surefoot-") as scratch:
+                trial = replace(self.best_model, folder=Path(scratch) / "model")
+                trial.write(self._learner.model, None)
+                self._model_size = size_of(trial.folder)
+        growth = min(_SCORES, contents.size // 10)
+        self._model_size += growth
+        need = Need(contents.size + growth, self._model_size)
+        resumes = self._job.resume_from is not None
+        held = self.store.size() + size_of(self.best_model.folder) if resumes else 0
+        need.require_budget(policy.max_size, "checkpoints.max_size")
+        if shortage := need.shortage(folder, held):
+            raise InputError(shortage)
+        wanted = need.least + (policy.keep_last + policy.keep_best - 1) * need.checkpoint
+        disk = free_bytes(folder) + held
+        if disk < wanted + _SNAPSHOTS * need.checkpoint and self._learner.host.snapshots:
+            self._learner.kit.recovery.history.use(OnDisk())
+        if (room := min(disk, policy.max_size or disk)) >= wanted:
+            return []
+        message = (
+            f"There is room for {in_bytes(room)}, and all the checkpoints that are to be kept take "
+            f"{in_bytes(wanted)}. Older ones will lose their optimizer state, or go early."
+        )
+        return [notice("little-room", message)]
+
+    def take_up(self) -> None:
+        """On starting: make `state.best` and `model/` agree."""
+        state, exported = self._state, self._exported
+        if self._group.leads:
+            self.best_model.discard_draft()
+        known, found = _step_of(state.best), _step_of(exported)
+        if found > known:  # written after this checkpoint, and only a better model may replace it
+            state.best = self._kept = exported
+        elif found < known and self._leader_says(self._is_whole(known)):
+            self._export()  # a kill came before the write
+        elif found < known:
+            state.best = self._kept = exported
+            state.evaluation_due = True
+            message = f"The best model, from step {known}, is gone. The next best takes its place."
+            self._emit(incident("best-model-lost", message, step=state.step))
+
+    def save_if_due(self) -> None:
+        self._writer.poll()
+        state, every = self._state, self._job.settings.checkpoints.every
+        waited = state.seconds - self._saved_seconds
+        due = state.step % every == 0 if isinstance(every, int) else waited >= as_seconds(every)
+        if due and state.step and self._saved_step != state.step:
+            self._learner.verify()  # only sound weights are saved
+            took = self._writer.seconds
+            self.write(background=took is None or took > _NEGLIGIBLE * waited)
+
+    def after_evaluation(self, score: float, is_last: bool) -> None:
+        state = self._state
+        self._score = state.step, score
+        self._writer.wait()
+        if _step_of(state.best) != state.step:
+            merit = self._contents().manifest.merit if self._group.leads else None
+            if self._leader_says(merit and self._policy.would_keep(self.store.saved(), merit)):
+                self.write()
+            return
+        self.write()  # first, so that a resume can always write the same model again
+        if self._leader_says(not self._writer.failure):
+            self._kept = state.best
+        if self._export(again=True) and self._kept != state.best and not is_last:
+            state.best = self._kept  # the next step overwrites these weights
+            message = f"Step {state.step} has the best score, but its model could not be kept."
+            self._emit(incident("best-model-lost", message, step=state.step))
+
+    def finish(self, stop_requested: Callable[[], bool]) -> None:
+        """Save the last state and the best model. On a full disk, wait for room.
+
+        It waits for as long as the unsaved steps took, since past that they are cheaper to redo.
+        """
+        self._writer.wait()
+        if self._saved_step != self._state.step:
+            self._learner.verify()
+            self.write()
+        elif self._leader_says(bool(self._writer.failure)):
+            self.write()
+        started, pause = time.monotonic(), 0.0
+        while failure := self._export() or self._leader_says(_text(self._writer.failure)):
+            self._learner.kit.recovery.history.release()  # they take disk, and are not needed now
+            left = self._state.seconds - self._safe_seconds - (time.monotonic() - started)
+            if pause and not self._pause(self._leader_says(min(pause, left)), stop_requested):
+                raise OutOfRemedies(
+                    f"The run could not be saved in {self._job.folder}: {failure}. Make room, and "
+                    "the same command goes on."
+                )
+            pause = min(60, 2 * pause or 1)
+            if self._leader_says(bool(self._writer.failure)):
+                self.write()
+
+    def write(self, background: bool = False) -> None:
+        """Unlike the rest, it may be called on rank 0 alone."""
+        state = self._state
+        self._learner.update_average()
+        if self._group.leads:
+            self._writer.save(self._contents(), background, totals=state.totals())
+        self._saved_step, self._saved_seconds = state.step, state.seconds
+
+    def wait(self) -> None:
+        self._writer.wait()
+
+    def _contents(self) -> Contents:
+        learner, state = self._learner, self._state
+        parts = {
+            "model": learner.model.state_dict(),
+            "average": learner.average.state_dict(),
+            "spec": self.best_model.spec,
+            "optimizer": learner.optimizer.state_dict(),
+            "guard": learner.state_dict(),
+            "state": state.to_dict(),
+        }
+        score = self._score[1] if self._score and self._score[0] == state.step else None
+        weights = "model", "average", "spec"
+        return Contents.of(state.step, parts, weights, score, lower_is_better(learner.task))
+
+    def _export(self, again: bool = False) -> str | None:
+        """Bring `model/` up to `state.best`. Returns what stopped that."""
+        best = self._state.best
+        if best is None or (_step_of(self._exported) == best["step"] and not again):
+            return None
+        failure = None
+        if self._group.leads:
+            size = max(self._model_size, size_of(self.best_model.folder))
+            failure = self._writer.write_beside("The best model", size, lambda: self._model(best))
+        if not (said := self._leader_says(_text(failure))):
+            self._exported = self._kept = best
+        return said  # type: ignore[no-any-return]
+
+    def _model(self, best: dict[str, Any]) -> None:
+        model, step = self._learner.model, best["step"]
+        earlier, average = {}, self._learner.average.weights
+        if step != self._state.step:
+            earlier = self.store.load(step, "model")
+            average = self.store.load(step, "average")["weights"]
+        with wearing(model, earlier), wearing(model, average):
+            self.best_model.write(model, best)
+
+    def _pinned(self) -> list[int]:
+        """A best model that has not reached `model/` lives only in its checkpoint."""
+        steps = {_step_of(self._state.best), _step_of(self._kept)}
+        return [step for step in steps if step > _step_of(self._exported)]
+
+    def _is_whole(self, step: int) -> bool:
+        saved = self.store.at(step) if self._group.leads else None
+        return saved is not None and not any(saved.faults())
+
+    def _pause(self, seconds: float, stop_requested: Callable[[], bool]) -> bool:
+        """False if there is no time left, or a stop was requested."""
+        if seconds > 0:
+            message = "Waiting for room on the disk, to save the run. Ctrl-C gives up."
+            self._emit(notice("waiting-for-room", message))
+        for _ in range(max(1, int(seconds / 0.2))):
+            if any(self._group.gather(stop_requested())) or seconds <= 0:
+                return False
+            time.sleep(0.2)
+        return True
+
+    def _hear(self, entry: Event) -> None:
+        if entry["kind"] == "checkpoint":
+            self._safe_seconds = entry["totals"]["train_seconds"]
+        self._emit(entry)
+
+    def _leader_says(self, value: Any) -> Any:
+        return self._group.gather(value)[0]
+
+
+def _step_of(best: dict[str, Any] | None) -> int:
+    return best["step"] if best else -1
+
+
+def _text(failure: Exception | None) -> str | None:
+    return None if failure is None else getattr(failure, "strerror", None) or repr(failure)

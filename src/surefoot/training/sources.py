@@ -1,0 +1,105 @@
+"""From a path to weights: in a run, a model folder, a checkpoint or a file, whoever wrote it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from surefoot import foreign
+from surefoot.checkpoints.inventory import Checkpoint, Folder
+from surefoot.errors import InputError
+from surefoot.tasks.base import WEIGHTS
+from surefoot.tasks.saved import ABOUT, damage_in
+from surefoot.training.survey import MODEL, Own, survey
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_OF_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".index.json")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    weights: Mapping[str, Tensor]
+    model: Path | None = None
+    """The Surefoot model folder that weights like these are used in."""
+    companions: Sequence[Path] = ()
+    """Files that using the weights needs, such as a tokenizer's."""
+
+
+def one_source(path: Path) -> Source:
+    """Of a folder with several checkpoints, the best. If none has a score, the latest."""
+    if (path / ABOUT).is_file():
+        _refuse_damage(path, list(damage_in(path)))
+        return Source(str(path), foreign.read_weights(path / WEIGHTS), path, _beside_weights(path))
+    if folder := find_folder(path):
+        complete = _complete(folder)
+        marked = (one for role in ("best", "latest") for one in complete[::-1] if role in one.roles)
+        return _source(folder, next(marked, complete[-1]))
+    if (path / WEIGHTS).is_file():
+        return Source(str(path), foreign.read_weights(path / WEIGHTS), None, _beside_weights(path))
+    if path.is_dir():
+        raise InputError(f"{path} holds no checkpoint or model. Name a run, or a file of weights.")
+    return Source(str(path), foreign.read_weights(path))
+
+
+def several_sources(path: Path, last: int | None, best: int | None) -> list[Source]:
+    """The last or the best few of a folder's checkpoints, oldest first. By default all."""
+    if not (folder := find_folder(path)):
+        return [one_source(path)]
+    own = isinstance(folder, Own)
+    found = [one for one in _complete(folder) if not (own and one.name == MODEL)]
+    if best:
+        found = [one for one in found if one.rank]
+        if not found:
+            raise InputError(f"No checkpoint in {path} has a score. Use --last.")
+    # A tool may save one step twice, as its latest and as its best.
+    found = list({one.name if one.step is None else one.step: one for one in found}.values())
+    chosen = sorted(found, key=lambda one: one.rank or 0)[:best] if best else found[-(last or 0) :]
+    return [_source(folder, one) for one in found if one in chosen]
+
+
+def find_folder(path: Path) -> Folder | None:
+    return survey(path) or foreign.detect(path)
+
+
+def model_folder_of(path: Path) -> Path | None:
+    """That of a run, of one of its checkpoints, or the folder itself."""
+    found = [folder for folder in (path, path / MODEL) if (folder / ABOUT).is_file()]
+    return found[0] if found else own.model_folder if (own := survey(path)) else None
+
+
+def _complete(folder: Folder) -> list[Checkpoint]:
+    if not (complete := [one for one in folder.checkpoints() if not one.problem]):
+        raise InputError(f"{folder.root} has no complete checkpoint. `ckpt ls` says why.")
+    return complete
+
+
+def _source(folder: Folder, checkpoint: Checkpoint) -> Source:
+    _refuse_damage(folder.root, folder.damage(checkpoint))
+    name, weights = f"{checkpoint.name} of {folder.root}", folder.weights(checkpoint)
+    if isinstance(folder, Own):
+        model = folder.model_folder
+        return Source(name, weights, model, _beside_weights(model) if model else ())
+    files = [folder.root / file.path for file in checkpoint.files if file.serves]
+    described = any(file.name.endswith("config.json") for file in files)  # as transformers does
+    return Source(name, weights, None, [f for f in files if described and not _holds_weights(f)])
+
+
+def _beside_weights(folder: Path) -> list[Path]:
+    found = (path for path in sorted(folder.iterdir()) if not path.name.startswith("."))
+    if (folder / ABOUT).is_file():
+        return [path for path in found if path.name not in (ABOUT, WEIGHTS)]
+    return [path for path in found if path.is_file() and not _holds_weights(path)]
+
+
+def _holds_weights(file: Path) -> bool:
+    return file.name.endswith(_OF_WEIGHTS)
+
+
+def _refuse_damage(place: Path, faults: list[str]) -> None:
+    if faults:
+        raise InputError(f"{place} is damaged: {faults[0]}. Name another checkpoint, or a copy.")

@@ -1,0 +1,116 @@
+"""`--init-from`: the first weights come from another model, and all else starts afresh."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from surefoot.errors import InputError, listed
+from surefoot.events import Event, notice
+from surefoot.files import read_versioned
+from surefoot.tasks.base import Spec, Task
+from surefoot.tasks.saved import ABOUT, FORMAT, SavedModel
+from surefoot.training.settings import Settings
+from surefoot.training.sources import model_folder_of, one_source
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+_FINDINGS = {
+    "resized": "Resized, keeping what they had learned",
+    "mismatched": "Of another shape, so started afresh",
+    "missing": "Not in it, so started afresh",
+    "unused": "Not used",
+}
+
+
+def inherited(given: Settings) -> dict[str, Any]:
+    """Settings that default to the earlier model's."""
+    earlier = _earlier_model(given)
+    name = earlier and earlier.recipe.arguments.get("model")
+    return {"model.name": name} if name else {}
+
+
+def build(settings: Settings, spec: Spec) -> tuple[Spec, nn.Module, list[Event]]:
+    """The spec, the model, and what to tell the user."""
+    path, task = Path(settings.model.init_from or ""), settings.recipe.create()
+    earlier = _earlier_model(settings)
+    if earlier:
+        spec = task.extend(earlier.spec, spec)
+    weights: Mapping[str, Tensor]
+    if earlier and earlier.folder in (path, path / "model"):  # only the task knows its files
+        earlier.refuse_damage()
+        weights = earlier.load().state_dict()
+    else:
+        weights = one_source(path).weights
+    try:
+        model = task.build(spec)
+    except InputError:  # the pretrained model is gone, but the earlier one has its shape
+        if not earlier or earlier.recipe.arguments.get("model") != settings.model.name:
+            raise
+        model = task.load(spec, earlier.folder)
+    found = _fill(model, weights, task if earlier else None, path)
+    said = [f"Starting from {path}: {len(found['loaded']):,} tensors loaded as they were."]
+    said += [f"{words}: {listed(found[key])}." for key, words in _FINDINGS.items() if found[key]]
+    before, now = earlier.spec.get("labels", []) if earlier else [], spec.get("labels", [])
+    if before != now[: len(before)]:
+        said.append("Its labels were others, so what it learned about each may not carry over.")
+    elif earlier and now[len(before) :]:
+        said.append(f"New labels: {listed(now[len(before) :])}.")
+    lists = {key: found[key] for key in _FINDINGS}
+    return spec, model.train(), [notice("init-from", " ".join(said), **lists)]
+
+
+def _earlier_model(settings: Settings) -> SavedModel | None:
+    """The model folder that describes the weights, if they were trained for this task."""
+    if not settings.model.init_from:
+        return None
+    folder = model_folder_of(Path(settings.model.init_from))
+    if not folder or read_versioned(folder / ABOUT, FORMAT).get("task") != settings.task:
+        return None
+    return SavedModel.find(folder, settings.task)
+
+
+def _fill(
+    model: nn.Module, weights: Mapping[str, Tensor], task: Task | None, path: Path
+) -> dict[str, list[str]]:
+    import torch
+
+    own = {name: t for name, t in model.state_dict().items() if isinstance(t, torch.Tensor)}
+    found: dict[str, list[str]] = {key: [] for key in ("loaded", *_FINDINGS)}
+    unused, filled = dict.fromkeys(weights), set()
+    for name, key in _matching(list(own), list(weights)).items():
+        fresh, earlier = own[name], weights[key]
+        same = earlier.shape == fresh.shape
+        if earlier.isnan().any():
+            raise InputError(f"{key} in {path} has NaN values. Start from an earlier checkpoint.")
+        fitted = earlier if same else None
+        if task and not same:
+            fitted = task.resize(name, earlier.to(fresh.dtype), fresh)
+        if fitted is not None:
+            fresh.copy_(fitted)
+        found["loaded" if same else "mismatched" if fitted is None else "resized"].append(name)
+        filled.add(fresh.data_ptr())  # a tied tensor may be stored under only one of its names
+        del unused[key]
+    if not found["loaded"]:
+        raise InputError(
+            f"No tensor in {path} fits this model. It has {listed(list(weights))}, and the model "
+            f"has {listed(list(own))}. Give the --model that it was trained with."
+        )
+    missing = [name for name, tensor in own.items() if tensor.data_ptr() not in filled]
+    return found | {"missing": missing, "unused": list(unused)}
+
+
+def _matching(own: list[str], stored: list[str]) -> dict[str, str]:
+    """The stored name for each of the model's. Either may have a wrapper's name before its own."""
+
+    def readings(names: list[str]) -> list[dict[str, str]]:
+        wrappers = {"", *(name.partition(".")[0] + "." for name in names)}
+        return [{n[len(w) :]: n for n in names if n.startswith(w)} for w in sorted(wrappers)]
+
+    (plain_own, *inner_own), (plain_stored, *inner_stored) = readings(own), readings(stored)
+    pairs = [(plain_own, s) for s in (plain_stored, *inner_stored)]
+    pairs += [(o, plain_stored) for o in inner_own]
+    mine, theirs = max(pairs, key=lambda pair: len(pair[0].keys() & pair[1].keys()))
+    return {name: theirs[key] for key, name in mine.items() if key in theirs}

@@ -1,0 +1,150 @@
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import saving
+import surefoot
+from helpers import ROOT, snapshot
+from surefoot.checkpoints import manifests
+from surefoot.checkpoints.store import Store
+
+
+def script(code, *arguments, **options):
+    command = [sys.executable, "-c", f"import os, sys, saving, surefoot, torch\n{code}", *arguments]
+    paths = os.pathsep.join([str(ROOT / "src"), str(ROOT / "tests")])
+    return subprocess.Popen(
+        list(map(str, command)), env=os.environ | {"PYTHONPATH": paths}, text=True, **options
+    )
+
+
+def test_a_kill_at_any_file_system_step_loses_only_the_save_under_way(tmp_path):
+    found = saving.trial("every_step", tmp_path, 8)
+    assert found["kills"] > 80
+    assert (found["most_saves_lost"], found["bytes_over_budget"]) == (1, 0)
+
+
+def test_kills_at_random_moments_lose_only_the_save_under_way(tmp_path):
+    found = saving.trial("at_random", tmp_path, 10)
+    assert found["most_saves_lost"] <= 1
+    assert (found["kills"], found["bytes_over_budget"]) == (10, 0)
+
+
+def test_a_full_disk_frees_what_it_may_and_training_goes_on(tmp_path, small_disk):
+    found = saving.trial("full_disk", tmp_path / "disk", before=small_disk("2m"))
+    assert found["codes"] == ["disk-full", "save-failed"]
+    assert (found["start"], found["identical"]) == (24, True)
+    assert "step-00000006.weights" in found["seen"]["20"]
+    assert any(name[-1].isdigit() for name in found["seen"]["20"])
+
+
+@pytest.mark.parametrize("how", ["flip", "cut", "delete"])
+def test_damage_to_any_file_falls_back_says_so_and_deletes_nothing(tmp_path, how):
+    unbroken = saving.train(tmp_path / "unbroken", 4, 4)[1]
+    names = [path.name for path in (tmp_path / "unbroken/step-00000004").iterdir()]
+    assert len(names) == 8
+    for name in names:
+        run, events = tmp_path / name, []
+        saving.train(run, 4, 4)
+        file = run / "step-00000004" / name
+        content = bytearray(file.read_bytes())
+        content[len(content) // 2] ^= how == "flip"
+        file.unlink() if how == "delete" else file.write_bytes(
+            content[: -1 if how == "cut" else None]
+        )
+        before = snapshot(file.parent)
+        assert saving.train(run, 4, 4, on_event=events.append) == (2, unbroken)
+        assert name in events[0]["message"]
+        assert snapshot(run / "step-00000004.damaged") == before
+
+
+def test_every_bit_of_a_manifest_is_checked(tmp_path):
+    with surefoot.Checkpoints(tmp_path) as store:
+        store.save(1, score=0.5)
+    folder = tmp_path / "step-00000001"
+    whole = (folder / manifests.NAME).read_bytes()
+    assert manifests.Manifest.read(folder)
+    for place in range(8 * len(whole)):
+        content = bytearray(whole)
+        content[place // 8] ^= 1 << place % 8
+        (folder / manifests.NAME).write_bytes(content)
+        assert manifests.Manifest.read(folder) is None
+
+
+def test_with_none_whole_it_refuses_to_start_over(tmp_path):
+    saving.train(tmp_path, 4, 4)
+    for file in tmp_path.glob("*/model.json"):
+        file.write_text("{}")
+    before = snapshot(tmp_path)
+    with pytest.raises(surefoot.InputError, match=r"No checkpoint .* is whole.*model\.json"):
+        saving.train(tmp_path, 6, 4)
+    assert snapshot(tmp_path) == before
+
+
+def test_a_later_format_is_not_taken_for_damage(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(manifests, "FORMAT", 2)
+        saving.train(tmp_path, 2, 4)
+    with pytest.raises(surefoot.InputError, match="Upgrade Surefoot"):
+        saving.train(tmp_path, 4, 4)
+
+
+def test_a_live_run_keeps_others_out_and_a_dead_one_does_not_though_its_child_lives(tmp_path):
+    code = "store = surefoot.Checkpoints(sys.argv[1])\nif os.fork(): print(flush=True)\ninput()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with script(code, tmp_path, **pipes) as holder:
+        holder.stdout.readline()
+        with pytest.raises(surefoot.InputError, match="Another run is training"):
+            surefoot.Checkpoints(tmp_path)
+        holder.kill()
+        assert holder.wait() == -signal.SIGKILL
+        assert saving.train(tmp_path, 2, 4)[0] == 0
+
+
+def test_a_pending_save_ends_at_exit_and_holds_the_state_as_it_was(tmp_path):
+    code = """
+store, state = surefoot.Checkpoints(sys.argv[1]), {"x": torch.ones(20_000_000)}
+store.save(5, state=state)
+print(os.path.exists(sys.argv[1] + "/step-00000005"))
+state["x"].zero_()
+"""
+    assert script(code, tmp_path, stdout=subprocess.PIPE).communicate()[0] == "False\n"
+    assert Store(tmp_path).load(5, "state")["x"].min() == 1
+
+
+@pytest.mark.parametrize("limit", ["setting", "address space"])
+def test_without_memory_for_a_copy_it_saves_directly(tmp_path, limit):
+    code = """
+import psutil, resource
+from surefoot import machine
+torch.set_num_threads(1)
+state, Checkpoints = {"x": torch.ones(50_000_000)}, surefoot.Checkpoints
+before, used = machine.peak_memory(), psutil.Process().memory_info()
+if sys.argv[2] == "address space":
+    resource.setrlimit(resource.RLIMIT_AS, (used.vms + 100_000_000,) * 2)
+limit = before + 100_000_000 if sys.argv[2] == "setting" else None
+store = Checkpoints(sys.argv[1], memory_limit=limit)
+store.save(1, state=state)
+print(os.path.exists(sys.argv[1] + "/step-00000001"), machine.peak_memory() - before < 30_000_000)
+"""
+    assert script(code, tmp_path, limit, stdout=subprocess.PIPE).communicate()[0] == "True True\n"
+
+
+def test_a_failed_save_is_reported_and_the_last_one_raises(tmp_path):
+    code = """
+import resource
+with surefoot.Checkpoints(sys.argv[1]) as store:
+    store.save(1, state={"x": torch.ones(10)})
+    store.wait()
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+    for step in 2, 3:
+        store.save(step, state={"x": torch.ones(100_000)})
+"""
+    said = script(code, tmp_path, stderr=subprocess.PIPE).communicate()[1]
+    assert "Step 2's checkpoint (4" in said
+    assert "GaveUp: The last checkpoint was not saved: [Errno 27] File too large" in said
+    assert sorted(path.name for path in tmp_path.glob("*step*")) == ["step-00000001"]
+    assert torch.equal(Store(tmp_path).load(1, "state")["x"], torch.ones(10))

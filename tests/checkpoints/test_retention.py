@@ -1,0 +1,96 @@
+import time
+
+import pytest
+import torch
+
+import saving
+import surefoot
+
+
+def names(folder):
+    return [path.name.removeprefix("step-").lstrip("0") for path in sorted(folder.glob("step-*"))]
+
+
+def save_all(folder, scores, **policy):
+    state, saved = saving.make_state(), []
+    saving.take_step(state)
+    with surefoot.Checkpoints(folder, **policy) as store:
+        for step, score in enumerate(scores, 1):
+            state["model"][0].bias.data.fill_(step)
+            saved += [step] * store.save(step, score=score, **state)
+    return saved
+
+
+@pytest.mark.parametrize(
+    ("policy", "left"),
+    [
+        ({}, ["2", "5", "6"]),
+        ({"keep_last": 1, "keep_best": 2}, ["2", "4", "6"]),
+        ({"keep_last": 1, "lower_is_better": True}, ["3", "6"]),
+        ({"keep_last": 3, "keep_best": 0}, ["4", "5", "6"]),
+    ],
+)
+def test_the_last_and_the_best_are_kept(tmp_path, policy, left):
+    save_all(tmp_path, [1, 9, 1, torch.tensor(5.0), float("nan"), None], **policy)
+    assert names(tmp_path) == left
+
+
+def test_a_save_happens_when_due_or_among_the_best(tmp_path):
+    assert save_all(tmp_path / "a", [None, 3, 2, None, 4, *[None] * 3], every=4) == [2, 4, 5, 8]
+    with surefoot.Checkpoints(tmp_path / "b", every="0.5s") as store:
+        early = store.save(1)
+        time.sleep(0.5)
+        assert [early, store.save(2), store.save(3), store.save(4, force=True)] == [0, 1, 0, 1]
+
+
+def test_a_budget_of_three_holds_at_every_moment_and_keeps_the_best_weights(tmp_path):
+    found = saving.trial("budget", tmp_path)
+    assert 2 < found["peak"] <= 3
+    assert found["left"][0] == "step-00000006.weights"
+    assert found["left"][-2:] == ["step-00000058", "step-00000060"]
+
+
+def test_the_best_weights_load_after_their_optimizer_state_has_gone(tmp_path):
+    size, model = saving.checkpoint_size(tmp_path / "one"), saving.make_state()["model"]
+    save_all(tmp_path / "run", [1, 9, 1, 2, 3], max_size=int(2.5 * size))
+    assert names(tmp_path / "run") == ["2.weights", "4", "5"]
+    assert surefoot.Checkpoints(tmp_path / "run").load_best(model=model) == 2
+    assert model[0].bias.tolist() == [2] * 64
+
+
+def test_a_budget_that_is_too_small_is_refused_before_the_first_step(tmp_path):
+    size = saving.checkpoint_size(tmp_path / "one")
+    with pytest.raises(surefoot.InputError, match=r"max_size is .*saving safely takes"):
+        surefoot.Checkpoints(tmp_path / "run", max_size=int(1.9 * size)).restore(
+            **saving.make_state()
+        )
+
+
+def test_a_damaged_checkpoint_does_not_use_up_the_budget(tmp_path):
+    size = saving.checkpoint_size(tmp_path / "one")
+    saving.train(tmp_path / "run", 4)
+    (tmp_path / "run/step-00000004/model.json").write_text("")
+    saving.train(tmp_path / "run", 10, max_size=int(2.5 * size))
+    assert names(tmp_path / "run") == ["4.damaged", "6.weights", "8", "10"]
+
+
+def test_starting_over_without_restore_is_refused(tmp_path):
+    save_all(tmp_path, [None] * 3)
+    with pytest.raises(surefoot.InputError, match="Call `restore` first"):
+        save_all(tmp_path, [None])
+    assert names(tmp_path) == ["2", "3"]
+
+
+def test_a_score_may_follow_its_save(tmp_path):
+    with surefoot.Checkpoints(tmp_path, keep_last=1) as store:
+        for step, score in (1, None), (1, 7), (1, None), (2, 3), (3, None):
+            store.save(step, score=score)
+    assert names(tmp_path) == ["1", "3"]
+
+
+@pytest.mark.parametrize(
+    "given", [{"every": 0}, {"every": "soon"}, {"keep_last": 0}, {"max_size": "big"}]
+)
+def test_a_bad_argument_is_named(tmp_path, given):
+    with pytest.raises(surefoot.InputError, match=f"^{next(iter(given))} is"):
+        surefoot.Checkpoints(tmp_path, **given)

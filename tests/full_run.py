@@ -1,0 +1,39 @@
+"""`surefoot train` on a file system that really fills. Run it where DISK is a small one.
+
+python full_run.py DISK DATA WORKERS RELIEF   RELIEF: when room returns: midway, at-the-end, never
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import saving
+from helpers import cli, events, flags, read_jsonl, start, wait_until
+from surefoot.checkpoints.store import Store
+
+
+def main(disk, data, workers, relief):
+    settings = {"train.steps": 150, "checkpoints.every": 5, "train.eval_every": 25}
+    command = ["train", "--task", "saving:Watched", "--train", data, "--dev", data, "--json"]
+    command += ["--workers", workers, *flags(settings | {"options.pause": 0.02})]
+    unbroken = json.loads(cli(*command, "--out", data.parent / f"unbroken-{workers}").stdout)
+    run, store = disk / "run", Store(disk / "run/checkpoints")
+    cue, said = {"midway": "was not saved", "at-the-end": "Waiting for room"}.get(relief), ""
+    with start(*command, "--out", run) as process:
+        wait_until(lambda: max(store.steps(), default=0) >= 30, process)
+        saving.keep_full(disk)
+        for line in process.stderr:
+            said += line
+            if cue and cue in line:
+                saving.relieve()
+    saving.relieve()
+    found = {"status": process.returncode, "said": said, "kept": store.steps()}
+    found["log_lines"] = len(read_jsonl(run / "events.jsonl"))
+    summary = json.loads(cli(*command, "--out", run).stdout)
+    found["codes"] = sorted({entry["code"] for entry in events(run, "incident")})
+    found["identical"] = all(summary[key] == unbroken[key] for key in ("weights_sha256", "best"))
+    return found
+
+
+if __name__ == "__main__":
+    print(json.dumps(main(Path(sys.argv[1]), Path(sys.argv[2]), *sys.argv[3:])))
