@@ -1,12 +1,13 @@
 """Writing files so that a kill, a power cut or a full disk leaves the old version or the new."""
 
+import ctypes
 import errno
 import hashlib
 import json
 import math
 import os
 import shutil
-import tempfile
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,7 @@ from filelock import FileLock, Timeout
 from surefoot.errors import InputError
 
 LOCK = ".lock"
+_HERE, _RENAME_EXCHANGE = -100, 2  # as renameat2 has them
 
 
 def sync(path: Path) -> None:
@@ -32,10 +34,24 @@ def sync(path: Path) -> None:
 
 def publish(draft: Path, final: Path) -> None:
     """Give a finished file, or a folder of files, its name in one step."""
-    for path in [*draft.rglob("*"), draft] if draft.is_dir() else [draft]:
-        sync(path)
+    _sync_all(draft)
     draft.replace(final)
     sync(final.parent)
+
+
+def exchange(draft: Path, final: Path) -> bool:
+    """Swap a finished folder with the one that has its name, in one step, if the system can."""
+    if sys.platform != "linux" or not (swap := getattr(ctypes.CDLL(None), "renameat2", None)):
+        return False
+    _sync_all(draft)
+    swapped = not swap(_HERE, os.fsencode(draft), _HERE, os.fsencode(final), _RENAME_EXCHANGE)
+    sync(final.parent)
+    return swapped
+
+
+def _sync_all(top: Path) -> None:
+    for path in [*top.rglob("*"), top] if top.is_dir() else [top]:
+        sync(path)
 
 
 @contextmanager
@@ -67,13 +83,23 @@ def replacing(path: Path) -> Iterator[TextIO]:
 @contextmanager
 def creating(out: Path) -> Iterator[Path]:
     """Where to make a file or folder, which becomes `out` if the block ends without an error."""
-    if out.is_file() or (out.is_dir() and any(out.iterdir())):
-        raise InputError(f"{out} exists already. Give another --out.")
-    final = out.resolve()
-    final.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{final.name}.tmp-", dir=final.parent) as scratch:
-        yield Path(scratch) / final.name
-        publish(Path(scratch) / final.name, final)
+    final = Path(os.path.realpath(out))
+    if os.path.lexists(final) and (not final.is_dir() or any(final.iterdir())):
+        raise InputError(f"{out} exists and is not an empty folder. Name a new one with --out.")
+    if os.path.ismount(final) or final == Path.cwd():
+        raise InputError(f"{out} cannot be replaced in one step. Name a new folder inside it.")
+    scratch = final.with_name(f".{final.name}.partial")
+    if scratch.exists():  # from a command that was killed
+        shutil.rmtree(scratch)
+    try:
+        scratch.mkdir(parents=True)
+    except OSError as error:
+        raise InputError(f"{out} cannot be made ({error.strerror}). Name another --out.") from error
+    try:
+        yield scratch / final.name
+        publish(scratch / final.name, final)
+    finally:
+        shutil.rmtree(scratch)
 
 
 @contextmanager

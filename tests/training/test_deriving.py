@@ -100,7 +100,7 @@ def test_an_overflow_is_refused_by_name_and_small_values_are_noted(tmp_path):
     found = load_file(deriving.convert(tmp_path / "a.safetensors", "bf16", tmp_path / "out")["out"])
     expected = {name: t.bfloat16() if name != "count" else t for name, t in weights.items()}
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
-    with pytest.raises(surefoot.InputError, match="exists already"):
+    with pytest.raises(surefoot.InputError, match="exists and is not an empty"):
         deriving.convert(tmp_path / "a.safetensors", "bf16", tmp_path / "out")
     save_file({"tiny": weights["tiny"]}, tmp_path / "b.safetensors")
     result = deriving.convert(tmp_path / "b.safetensors", "fp16", tmp_path / "half")

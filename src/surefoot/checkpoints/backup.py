@@ -3,7 +3,6 @@
 import errno
 import hashlib
 import os
-import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,14 +13,12 @@ from surefoot.checkpoints.inventory import Checkpoint, Folder
 from surefoot.checkpoints.keeping import size
 from surefoot.checkpoints.listing import unknown_files
 from surefoot.errors import InputError
-from surefoot.files import publish, sha256
+from surefoot.files import creating, free_bytes, sha256
 from surefoot.quantities import in_bytes
 
 
 def backup(folder: Folder, out: Path, reopen: Callable[[Path], Folder]) -> dict[str, Any]:
     """`reopen` gives the reader for a path, and so lets the copy be checked as what it is."""
-    final = Path(os.path.realpath(out))
-    _check_vacant(out, final)
     checkpoints = folder.checkpoints()
     inspection = Inspection(folder, checkpoints)
     newest, best = inspection.newest("copied"), inspection.best()
@@ -34,21 +31,10 @@ def backup(folder: Folder, out: Path, reopen: Callable[[Path], Folder]) -> dict[
     paths = [path for path in _paths(folder, checkpoints, kept) if path not in rewritten]
     needed = size(folder, paths) + sum(map(len, rewritten.values()))
 
-    draft = final.with_name(f".{final.name}.partial")
-    if draft.exists():  # from a backup that was killed
-        shutil.rmtree(draft)
-    _check_room(out, final, needed)
-    try:
-        draft.mkdir(parents=True)
-    except OSError as error:
-        raise InputError(f"{out} cannot be made ({error.strerror}). Name another --out.") from error
-    try:
+    with creating(out) as draft:
+        _check_room(out, needed)
         _fill(draft, folder.root, paths, rewritten)
         _check_copy(reopen(draft / folder.entry), kept, out)
-        publish(draft, final)
-    finally:
-        if draft.exists():
-            shutil.rmtree(draft)
     return {
         "kind": folder.kind,
         "checkpoints": [one.name for one in kept],
@@ -69,16 +55,8 @@ def _paths(
     return list(dict.fromkeys([*paths, *(p for p in inside if (folder.root / p).is_file())]))
 
 
-def _check_vacant(out: Path, final: Path) -> None:
-    if os.path.lexists(final) and (not final.is_dir() or any(final.iterdir())):
-        raise InputError(f"{out} exists and is not an empty folder. Name a new one with --out.")
-    if os.path.ismount(final) or final == Path.cwd():
-        raise InputError(f"{out} cannot be replaced in one step. Name a new folder inside it.")
-
-
-def _check_room(out: Path, final: Path, needed: int) -> None:
-    free = shutil.disk_usage(next(path for path in final.parents if path.exists())).free
-    if free < needed:
+def _check_room(out: Path, needed: int) -> None:
+    if (free := free_bytes(out)) < needed:
         raise InputError(
             f"The backup needs {in_bytes(needed, up=True)}, and the disk of {out} has "
             f"{in_bytes(free)} free. Make room, or name a folder on another disk."

@@ -49,11 +49,13 @@ class Manifest:
     @classmethod
     def read(cls, folder: Path) -> "Manifest | None":
         """None if it is missing or damaged. One of a later format is an error."""
+        if not (folder / NAME).is_file():
+            return None
         try:
             text = (folder / NAME).read_bytes()
             fields = json.loads(text)
             del fields["sha256"]
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError):
             return None
         if _sealed(fields) != text:
             return None

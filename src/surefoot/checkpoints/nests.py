@@ -90,9 +90,15 @@ class _Packer:
             while name in self.tensors:  # {"a.b": x, "a": {"b": y}}
                 name += "'"
             self._seen[key], self.tensors[name] = name, value
-        if value.is_contiguous() or torch.empty_like(value, device="meta").stride() != view[-1]:
+        if value.is_contiguous() or not _is_permuted(value):
             return {"tensor": self._seen[key]}
         return {"tensor": self._seen[key], "strides": list(value.stride())}  # as channels_last
+
+
+def _is_permuted(tensor: Tensor) -> bool:
+    """Whether it is contiguous with its dimensions in another order."""
+    order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+    return tensor.permute(order).is_contiguous()
 
 
 def unpack(packed: Any, tensors: Mapping[str, Tensor]) -> Any:

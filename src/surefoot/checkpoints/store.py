@@ -13,21 +13,20 @@ import itertools
 import json
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from surefoot.checkpoints import manifests
+from surefoot.checkpoints.lazy import Weights
 from surefoot.checkpoints.manifests import Manifest
 from surefoot.errors import InputError
 from surefoot.events import Event, incident
 from surefoot.files import publish, sha256, size_of, sync
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from surefoot.checkpoints.contents import Contents
 
 _SHED, _NEW = ".weights", ".new"
@@ -83,13 +82,11 @@ class Saved:
         tensors = {name: t.clone() for name, t in load_file(file).items()} if file.exists() else {}
         return unpack(json.loads(file.with_suffix(".json").read_bytes()), tensors)
 
-    def tensors(self, part: str) -> Mapping[str, Tensor]:
+    def tensors(self, part: str) -> Weights:
         """Those of a module's state, read one at a time. A tied one stands under each name."""
-        from surefoot.checkpoints.tensor_files import LazyTensors
-
         pairs = next(iter(json.loads((self.path / f"{part}.json").read_bytes()).values()))
         names = {k: v["tensor"] for k, v in pairs if isinstance(v, dict) and "tensor" in v}
-        return LazyTensors(self.path / f"{part}.safetensors", names)
+        return Weights.in_safetensors(self.path / f"{part}.safetensors", names)
 
 
 class Store:

@@ -5,11 +5,9 @@ beforehand nor why a write failed. Reading is left to it.
 """
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from surefoot.errors import InputError
@@ -29,7 +27,7 @@ _CODES = {
 
 
 def lay_out(tensors: Mapping[str, Tensor]) -> tuple[bytes, list[str]]:
-    """A file's header, and the order in which the tensors follow it. They may be meta tensors."""
+    """A file's header, and the order in which the tensors follow it. It reads no values."""
     order = sorted(tensors, key=lambda name: -tensors[name].itemsize)  # keeps each one aligned
     table: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
@@ -49,30 +47,3 @@ def as_bytes(tensor: Tensor) -> memoryview:
     """Its own memory, if it is contiguous and on the CPU."""
     plain = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
     return plain.as_strided([plain.numel()], [1]).view(torch.uint8).numpy().data
-
-
-class LazyTensors(Mapping[str, Tensor]):
-    """A file's tensors, each mapped for as long as it is in use."""
-
-    def __init__(self, path: Path, names: Mapping[str, str] | None = None) -> None:
-        """`names` gives the name in the file for each key. By default they are the same."""
-        self._path = path
-        if names is None:
-            with safe_open(path, "pt") as file:
-                stored: Iterable[str] = file.keys()
-            names = {name: name for name in stored}
-        self._names = names
-
-    def __getitem__(self, name: str) -> Tensor:
-        with safe_open(self._path, "pt") as file:
-            tensor: Tensor = file.get_tensor(self._names[name])
-        return tensor
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)

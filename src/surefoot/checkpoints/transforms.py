@@ -69,8 +69,7 @@ def average(sources: Mapping[str, Weights], names: Mapping[str, str], out: Path)
 def convert(weights: Weights, names: Mapping[str, str], dtype: str, out: Path) -> list[str]:
     """Convert the floats. Returns what the user should know, and refuses what would overflow."""
     target = DTYPES[dtype]
-    outline = _outline(weights, names)
-    outline = {name: t.to(target) if t.is_floating_point() else t for name, t in outline.items()}
+    outline = _outline(weights, names, target)
     overflows, vanishing, not_finite = [], [], []
 
     def converted(name: str) -> Tensor:
@@ -102,8 +101,16 @@ def convert(weights: Weights, names: Mapping[str, str], dtype: str, out: Path) -
     return [f"{what}: {listed(some)}." for what, some in notes.items() if some]
 
 
-def _outline(weights: Weights, names: Mapping[str, str]) -> dict[str, Tensor]:
-    return {name: torch.empty_like(weights[key], device="meta") for name, key in names.items()}
+def _outline(
+    weights: Weights, names: Mapping[str, str], floats: torch.dtype | None = None
+) -> Weights:
+    """Tensors of the right shapes and dtypes, which take no memory."""
+    outline = {}
+    for name, key in names.items():
+        like = weights[key]
+        dtype = floats if floats and like.is_floating_point() else like.dtype
+        outline[name] = torch.empty((), dtype=dtype).expand(like.shape)
+    return outline
 
 
 def _write(outline: Weights, make: Callable[[str], Tensor], out: Path) -> None:

@@ -27,11 +27,10 @@ Dir = Annotated[Path, typer.Argument(metavar="DIR", help="A folder of checkpoint
 
 
 def open_folder(path: Path) -> Folder:
-    from surefoot.foreign import detect
-    from surefoot.training.survey import survey
+    from surefoot.training.sources import find_folder
 
     try:
-        folder = (survey(path) if path.is_dir() else None) or detect(path)
+        folder = find_folder(path)
     except OSError as error:
         raise InputError(
             f"{error.filename or path} cannot be read ({error.strerror}). Check the path and "

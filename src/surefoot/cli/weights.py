@@ -41,7 +41,7 @@ def convert(
 
 
 def _show(result: dict[str, Any], as_json: bool) -> None:
-    wrote = f"Wrote {result['out']}: {counted(result['tensors'], 'tensors')}"
+    wrote = f"Wrote {result['out']}: {counted(result['tensors'], 'tensor')}"
     lines = [f"Read {source}" for source in result["sources"]] + result["notes"]
     print(
         to_json(result)

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import json
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
 from surefoot.checkpoints.inventory import Checkpoint
-from surefoot.foreign.reader import CHUNK, Damaged, Reader, Weights, opened
+from surefoot.checkpoints.lazy import Weights
+from surefoot.foreign.reader import CHUNK, Damaged, Reader, opened
 from surefoot.foreign.torch_file import TorchFile
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 TORCH = (".pt", ".pth", ".bin", ".ckpt")
 TENSORS = (".safetensors", *TORCH)
@@ -66,7 +63,7 @@ def has_checksums(file: Path) -> bool:
 
 def weights(file: Path) -> Weights:
     if file.suffix == ".safetensors":
-        return Weights({name: partial(_tensor, file, name) for name in _names(file)})
+        return Weights.in_safetensors(file, {name: name for name in _names(file)})
     return TorchFile(file).weights()
 
 
@@ -89,9 +86,3 @@ def _names(file: Path) -> list[str]:
             return list(tensors.keys())
     except SafetensorError as error:
         raise Damaged(file, f"is cut short or garbled ({error})") from error
-
-
-def _tensor(file: Path, name: str) -> Tensor:
-    with safe_open(file, "pt") as tensors:  # opened anew, so that its pages are let go
-        tensor: Tensor = tensors.get_tensor(name).clone()
-    return tensor

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
@@ -27,23 +27,6 @@ class Damaged(InputError):
 
     def __str__(self) -> str:
         return f"{self.file} {self.why}. Restore it from a copy, or use another checkpoint."
-
-
-class Weights(Mapping[str, "Tensor"]):
-    def __init__(self, readers: Mapping[str, Callable[[], Tensor]]) -> None:
-        self.readers = readers
-
-    def __getitem__(self, name: str) -> Tensor:
-        return self.readers[name]()
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.readers
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.readers)
-
-    def __len__(self) -> int:
-        return len(self.readers)
 
 
 class Reader(Folder):

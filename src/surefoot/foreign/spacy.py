@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING
 import msgpack
 
 from surefoot.checkpoints.inventory import Checkpoint, File, walk
+from surefoot.checkpoints.lazy import Weights
 from surefoot.errors import InputError
 from surefoot.foreign import formats
-from surefoot.foreign.reader import Damaged, Reader, Weights, opened, read_at, with_roles
+from surefoot.foreign.reader import Damaged, Reader, opened, read_at, with_roles
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -8,8 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from surefoot.checkpoints.inventory import Checkpoint, File, series
+from surefoot.checkpoints.lazy import Weights
 from surefoot.foreign.formats import read_through
-from surefoot.foreign.reader import Reader, Weights, with_roles
+from surefoot.foreign.reader import Reader, with_roles
 from surefoot.foreign.tf_bundle import Bundle
 from surefoot.foreign.tf_state import StateFile, is_state
 from surefoot.foreign.tf_table import is_table

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import google_crc32c
 from google.protobuf.message import DecodeError
 
+from surefoot.checkpoints.lazy import Weights
 from surefoot.errors import InputError
-from surefoot.foreign.reader import CHUNK, Damaged, Weights, as_tensor, opened, read_at
+from surefoot.foreign.reader import CHUNK, Damaged, as_tensor, opened, read_at
 from surefoot.foreign.tf_messages import Entry, Header
 from surefoot.foreign.tf_table import masked, read_table, varint
 

@@ -12,9 +12,10 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
+from surefoot.checkpoints.lazy import Weights
 from surefoot.errors import InputError
 from surefoot.foreign.pickles import UNREADABLE, StandIn, Storage, StoredTensor, Unpickler
-from surefoot.foreign.reader import CHUNK, Damaged, Weights, as_tensor, opened, read_at
+from surefoot.foreign.reader import CHUNK, Damaged, as_tensor, opened, read_at
 
 if TYPE_CHECKING:
     from torch import Tensor

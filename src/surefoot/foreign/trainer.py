@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.checkpoints.inventory import Checkpoint, File, walk
+from surefoot.checkpoints.lazy import Weights
 from surefoot.errors import InputError
 from surefoot.foreign import formats
-from surefoot.foreign.reader import Damaged, Reader, Weights, parts_of, with_roles
+from surefoot.foreign.reader import Damaged, Reader, parts_of, with_roles
 
 _NAME = re.compile(r"(tmp-)?checkpoint-(\d+)")
 _STATE, _TOP = "trainer_state.json", "."

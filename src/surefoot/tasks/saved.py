@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from safetensors import SafetensorError
 
 from surefoot.errors import InputError
-from surefoot.files import publish, read_versioned, sha256, write_json, writing_tensors
+from surefoot.files import exchange, publish, read_versioned, sha256, write_json, writing_tensors
 from surefoot.tasks.base import Spec
 from surefoot.tasks.registry import Recipe, trusted
 
@@ -65,8 +65,8 @@ class SavedModel:
     def write(self, model: nn.Module, best: dict[str, Any] | None) -> None:
         """Create or update the folder. It holds a whole model at every moment.
 
-        Only the weights differ between two models of one run, so it is enough that each file is
-        replaced in one step. The file that says which step they are from goes last.
+        Where it cannot be replaced in one step, each file is: only the weights differ between two
+        models of one run. The file that says which step they are from then goes last.
         """
         self.discard_draft()
         self._draft.mkdir(parents=True)
@@ -91,6 +91,9 @@ class SavedModel:
         write_about(draft, {**about, "spec": self.spec})
         if not self.folder.exists():
             publish(draft, self.folder)
+            return
+        ours = all((draft / path.name).exists() for path in self.folder.iterdir())
+        if ours and not self.folder.is_symlink() and exchange(draft, self.folder):
             return
         for file in [*files, draft / ABOUT]:
             final = self.folder / file.relative_to(draft)

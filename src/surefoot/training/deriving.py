@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from surefoot import foreign
 from surefoot.checkpoints import transforms
-from surefoot.checkpoints.tensor_files import LazyTensors
 from surefoot.errors import InputError
 from surefoot.files import creating, read_versioned, write_json
 from surefoot.tasks.base import WEIGHTS
@@ -70,7 +70,8 @@ def _fitted(source: Source) -> tuple[Source, dict[str, str]]:
     same = {name: name for name in source.weights}
     if not source.model:
         return source, same
-    wanted = set(LazyTensors(source.model / WEIGHTS) if (source.model / WEIGHTS).exists() else ())
+    file = source.model / WEIGHTS
+    wanted = set(foreign.read_weights(file) if file.exists() else ())
     if wanted and wanted <= same.keys():
         return source, {name: name for name in same if name in wanted}
     inner = {name.partition(".")[2]: name for name in same}  # a wrapped module that saves itself

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from surefoot import foreign
-from surefoot.checkpoints.inventory import Checkpoint, Folder
+from surefoot.checkpoints.inventory import Checkpoint, Folder, series
+from surefoot.checkpoints.keeping import by_score
 from surefoot.errors import InputError
 from surefoot.tasks.base import WEIGHTS
-from surefoot.tasks.saved import ABOUT, damage_in
-from surefoot.training.survey import MODEL, Own, survey
+from surefoot.tasks.saved import ABOUT
+from surefoot.training.survey import MODEL, ModelAlone, Own, survey
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -32,9 +33,6 @@ class Source:
 
 def one_source(path: Path) -> Source:
     """Of a folder with several checkpoints, the best. If none has a score, the latest."""
-    if (path / ABOUT).is_file():
-        _refuse_damage(path, list(damage_in(path)))
-        return Source(str(path), foreign.read_weights(path / WEIGHTS), path, _beside_weights(path))
     if folder := find_folder(path):
         complete = _complete(folder)
         marked = (one for role in ("best", "latest") for one in complete[::-1] if role in one.roles)
@@ -50,26 +48,23 @@ def several_sources(path: Path, last: int | None, best: int | None) -> list[Sour
     """The last or the best few of a folder's checkpoints, oldest first. By default all."""
     if not (folder := find_folder(path)):
         return [one_source(path)]
-    own = isinstance(folder, Own)
-    found = [one for one in _complete(folder) if not (own and one.name == MODEL)]
-    if best:
-        found = [one for one in found if one.rank]
-        if not found:
-            raise InputError(f"No checkpoint in {path} has a score. Use --last.")
+    found = by_score(_complete(folder)) if best else series(_complete(folder))
+    if not found:
+        raise InputError(f"No checkpoint in {path} has a score. Use --last.")
     # A tool may save one step twice, as its latest and as its best.
     found = list({one.name if one.step is None else one.step: one for one in found}.values())
-    chosen = sorted(found, key=lambda one: one.rank or 0)[:best] if best else found[-(last or 0) :]
-    return [_source(folder, one) for one in found if one in chosen]
+    chosen = sorted(found[:best], key=lambda one: one.step or 0) if best else found[-(last or 0) :]
+    return [_source(folder, one) for one in chosen]
 
 
 def find_folder(path: Path) -> Folder | None:
-    return survey(path) or foreign.detect(path)
+    return (survey(path) if path.is_dir() else None) or foreign.detect(path)
 
 
 def model_folder_of(path: Path) -> Path | None:
     """That of a run, of one of its checkpoints, or the folder itself."""
-    found = [folder for folder in (path, path / MODEL) if (folder / ABOUT).is_file()]
-    return found[0] if found else own.model_folder if (own := survey(path)) else None
+    folder = survey(path) if path.is_dir() else None
+    return folder.model_folder if folder else None
 
 
 def _complete(folder: Folder) -> list[Checkpoint]:
@@ -79,9 +74,12 @@ def _complete(folder: Folder) -> list[Checkpoint]:
 
 
 def _source(folder: Folder, checkpoint: Checkpoint) -> Source:
-    _refuse_damage(folder.root, folder.damage(checkpoint))
-    name, weights = f"{checkpoint.name} of {folder.root}", folder.weights(checkpoint)
-    if isinstance(folder, Own):
+    if faults := folder.damage(checkpoint):
+        raise InputError(f"{folder.root} is damaged: {faults[0]}. Name another checkpoint.")
+    name, weights = str(folder.root / checkpoint.name), folder.weights(checkpoint)
+    if isinstance(folder, Own) and checkpoint.name != MODEL:
+        name = str(folder.saved(checkpoint).path)
+    if isinstance(folder, Own | ModelAlone):
         model = folder.model_folder
         return Source(name, weights, model, _beside_weights(model) if model else ())
     files = [folder.root / file.path for file in checkpoint.files if file.serves]
@@ -98,8 +96,3 @@ def _beside_weights(folder: Path) -> list[Path]:
 
 def _holds_weights(file: Path) -> bool:
     return file.name.endswith(_OF_WEIGHTS)
-
-
-def _refuse_damage(place: Path, faults: list[str]) -> None:
-    if faults:
-        raise InputError(f"{place} is damaged: {faults[0]}. Name another checkpoint, or a copy.")

@@ -1,4 +1,4 @@
-"""Surefoot's own folders as an inventory: a run, a folder of checkpoints, or one checkpoint."""
+"""Surefoot's own folders as an inventory: a run, a folder of checkpoints, one, or a model."""
 
 from __future__ import annotations
 
@@ -8,12 +8,14 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from surefoot import foreign
 from surefoot.checkpoints import manifests
-from surefoot.checkpoints.inventory import Checkpoint, File, Folder, Role
+from surefoot.checkpoints.inventory import Checkpoint, File, Folder, Role, walk
 from surefoot.checkpoints.retention import ranked
 from surefoot.checkpoints.store import DAMAGED, LEFTOVER, Saved, Store
 from surefoot.errors import InputError
 from surefoot.files import LOCK, locked
+from surefoot.tasks.base import WEIGHTS
 from surefoot.tasks.saved import ABOUT, damage_in
 from surefoot.training.folder import RECORD
 
@@ -41,7 +43,9 @@ _OF_A_RUN = {
 }
 
 
-def survey(path: Path) -> Own | None:
+def survey(path: Path) -> Own | ModelAlone | None:
+    if (path / ABOUT).is_file():
+        return ModelAlone(path)
     if (path / RECORD).is_file() and (path / "config.yaml").is_file():
         return Own(path, Store(path / "checkpoints"))
     if (store := Store(path)).saved() or store.matching(DAMAGED) or store.matching(LEFTOVER):
@@ -57,6 +61,7 @@ class Own(Folder):
     def __init__(self, root: Path, store: Store, only: Saved | None = None) -> None:
         super().__init__(root)
         self._store, self._only, self._is_run = store, only, root != store.folder
+        self.entry = Path(only.path.name if only else "")
 
     @property
     def run(self) -> Path | None:
@@ -73,12 +78,12 @@ class Own(Folder):
         problems = {one: next(one.faults(read_all=False), None) for one in saved}
         complete = [one for one in saved if not problems[one]]
         latest, by_score = [one for one in complete if one.resumable][-1:], ranked(complete)
-        model = self._best_model()
+        model = _model(self.root, MODEL) if self._is_run and (self.root / MODEL).is_dir() else None
         found = []
         for one in saved:
             roles: list[Role] = ["latest"] if one in latest else []
             # A run's best model is `model/`, unless a kill came before that was written.
-            if by_score[:1] == [one] and not (model and (model.step or 0) >= one.step):
+            if by_score[:1] == [one] and not (model and (model.step or -1) >= one.step):
                 roles.append("best")
             rank = by_score.index(one) + 1 if one in by_score else None
             files = self._files(one)
@@ -95,9 +100,14 @@ class Own(Folder):
         known = _OF_A_RUN if self._is_run else {LOCK: _OF_A_RUN[LOCK]}
         files = [File(Path(name), *about) for name, about in known.items()]
         if self._is_run:
-            files += [File(path, "a batch kept for replay") for path in self._below("failures")]
-            files += [File(path, "an earlier run, set aside") for path in self._below("old")]
-        return [file for file in files if (self.root / file.path).exists()]
+            files += [
+                File(path, "a batch kept for replay") for path in _below(self.root, "failures")
+            ]
+            files += [File(path, "an earlier run, set aside") for path in _below(self.root, "old")]
+        return [] if self._only else [f for f in files if (self.root / f.path).exists()]
+
+    def contents(self) -> list[Path]:
+        return _below(self.root, self.entry)
 
     def damage(self, checkpoint: Checkpoint) -> list[str]:
         if checkpoint.name == MODEL:
@@ -106,10 +116,8 @@ class Own(Folder):
         return [f"{saved.path.relative_to(self.root)}/{fault}" for fault in saved.faults()]
 
     def weights(self, checkpoint: Checkpoint) -> Mapping[str, Tensor]:
-        from surefoot.checkpoints.tensor_files import LazyTensors
-
         if checkpoint.name == MODEL:
-            return LazyTensors(self.root / MODEL / "model.safetensors")
+            return foreign.read_weights(self.root / MODEL / WEIGHTS)
         saved = self.saved(checkpoint)
         parts = saved.manifest.weights if saved.manifest else []
         if MODEL not in parts and len(parts) != 1:
@@ -146,20 +154,40 @@ class Own(Folder):
         )
         for pattern, problem, held in kinds:
             for path in self._store.matching(pattern):
-                files = [File(p, "part of it") for p in self._below(path.relative_to(self.root))]
+                files = [
+                    File(p, "part of it") for p in _below(self.root, path.relative_to(self.root))
+                ]
                 step = int(path.name.partition("step-")[2].partition(".")[0])
                 found.append(Checkpoint(path.name, step, files, (), problem, held))
         return found
 
-    def _best_model(self) -> Checkpoint | None:
-        if not self._is_run or not (self.root / MODEL).is_dir():
-            return None
-        files = [File(path, "the best model", serves=True) for path in self._below(MODEL)]
-        if problem := next(damage_in(self.root / MODEL, read_all=False), None):
-            return Checkpoint(MODEL, None, files, (), problem, "it is the run's best model")
-        best = json.loads((self.root / MODEL / ABOUT).read_bytes())["best"]
-        return Checkpoint(MODEL, best and best["step"], files, ["best"])
 
-    def _below(self, folder: Path | str) -> list[Path]:
-        found = (path for path in (self.root / folder).rglob("*") if not path.is_dir())
-        return sorted(path.relative_to(self.root) for path in found)
+class ModelAlone(Folder):
+    kind = "surefoot"
+
+    @property
+    def model_folder(self) -> Path:
+        return self.root
+
+    def checkpoints(self) -> list[Checkpoint]:
+        return [_model(self.root, ".")]
+
+    def damage(self, checkpoint: Checkpoint) -> list[str]:
+        return list(damage_in(self.root))
+
+    def weights(self, checkpoint: Checkpoint) -> Mapping[str, Tensor]:
+        return foreign.read_weights(self.root / WEIGHTS)
+
+
+def _model(root: Path, name: str) -> Checkpoint:
+    files = [File(path, "the best model", serves=True) for path in _below(root, name)]
+    if problem := next(damage_in(root / name, read_all=False), None):
+        return Checkpoint(name, None, files, (), problem, "it is the best model", in_series=False)
+    best = json.loads((root / name / ABOUT).read_bytes())["best"]
+    return Checkpoint(name, best and best["step"], files, ["best"], in_series=False)
+
+
+def _below(root: Path, folder: Path | str) -> list[Path]:
+    return (
+        [path.relative_to(root) for path in walk(root / folder)] if (root / folder).is_dir() else []
+    )

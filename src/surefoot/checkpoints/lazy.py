@@ -1,0 +1,41 @@
+"""Weights that are read one tensor at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from safetensors import safe_open
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Weights(Mapping[str, "Tensor"]):
+    def __init__(self, readers: Mapping[str, Callable[[], Tensor]]) -> None:
+        self.readers = readers
+
+    @classmethod
+    def in_safetensors(cls, file: Path, names: Mapping[str, str]) -> Weights:
+        """`names` gives the name in the file for each key."""
+        return cls({key: partial(_read, file, name) for key, name in names.items()})
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.readers[name]()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.readers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.readers)
+
+    def __len__(self) -> int:
+        return len(self.readers)
+
+
+def _read(file: Path, name: str) -> Tensor:
+    with safe_open(file, "pt") as tensors:  # opened anew, so that its pages are let go
+        tensor: Tensor = tensors.get_tensor(name).clone()
+    return tensor
