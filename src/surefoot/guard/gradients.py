@@ -46,8 +46,11 @@ def largest(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def multiply(tensors: list[Tensor], factor: float | Tensor) -> None:
-    if tensors and (isinstance(factor, Tensor) or factor != 1):
-        torch._foreach_mul_(tensors, factor)
+    if not tensors or (not isinstance(factor, Tensor) and factor == 1):
+        return
+    if not isinstance(factor, Tensor) and all(t.is_cpu and t.itemsize == 4 for t in tensors):
+        factor = torch.tensor(factor, dtype=torch.float32)  # or torch makes one for each
+    torch._foreach_mul_(tensors, factor)
 
 
 def clipping(size: float, limit: float | None) -> float:

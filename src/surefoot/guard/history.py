@@ -16,7 +16,7 @@ from surefoot.guard.updates import Updater
 from surefoot.parallel.group import Group
 
 _HELD = 2  # the slot for the present weights, while older ones are tried
-_SMALL = 8 << 20  # bytes of weights that cost next to nothing to copy
+_SMALL, _FEW = 8 << 20, 64  # bytes and tensors of weights that cost next to nothing to copy
 _SHARE_OF_MEMORY = 0.25
 
 
@@ -51,7 +51,8 @@ class History:
         self._since = 0
         self._weights: dict[int, Tensor] = {}
         """Every parameter that has been trained. A slot holds these, buffers, then the rest."""
-        self._interval = 16 if sum(p.nbytes for p in updater.parameters()) < _SMALL else 64
+        sizes = [parameter.nbytes for parameter in updater.parameters()]
+        self._interval = 16 if sum(sizes) < _SMALL and len(sizes) <= _FEW else 64
 
     @property
     def newest(self) -> Snapshot | None:
