@@ -88,18 +88,26 @@ def creating(out: Path) -> Iterator[Path]:
         raise InputError(f"{out} exists and is not an empty folder. Name a new one with --out.")
     if os.path.ismount(final) or final == Path.cwd():
         raise InputError(f"{out} cannot be replaced in one step. Name a new folder inside it.")
-    scratch = final.with_name(f".{final.name}.partial")
-    if scratch.exists():  # from a command that was killed
-        shutil.rmtree(scratch)
+    draft = final.with_name(f".{final.name}.partial")
+    delete(draft)  # from a command that was killed
     try:
-        scratch.mkdir(parents=True)
+        draft.mkdir(parents=True)
+        draft.rmdir()
     except OSError as error:
         raise InputError(f"{out} cannot be made ({error.strerror}). Name another --out.") from error
     try:
-        yield scratch / final.name
-        publish(scratch / final.name, final)
+        yield draft
+        publish(draft, final)
     finally:
-        shutil.rmtree(scratch)
+        delete(draft)
+
+
+def delete(path: Path) -> None:
+    """A file, a link, or a folder with all that is in it, if it is there."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    elif os.path.lexists(path):
+        path.unlink()
 
 
 @contextmanager

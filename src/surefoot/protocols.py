@@ -1,4 +1,4 @@
-"""What passes between a task and the engine."""
+"""What passes between the packages: mostly, between a task and the engine."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -42,6 +42,13 @@ class Loss(NamedTuple):
 
 def _detached(value: Any) -> Any:
     return value.detach() if hasattr(value, "detach") else value
+
+
+@runtime_checkable
+class Judge(Protocol):
+    """How a store of checkpoints asks a guard, among its state, whether to save the weights."""
+
+    def _damage(self) -> str | None: ...
 
 
 class Chunk(NamedTuple):

@@ -1,4 +1,7 @@
+import ctypes
+import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -8,7 +11,7 @@ import torch
 
 import saving
 import surefoot
-from helpers import ROOT, snapshot
+from helpers import ROOT, cli, snapshot
 from surefoot.checkpoints import manifests
 from surefoot.checkpoints.store import Store
 
@@ -63,7 +66,7 @@ def test_damage_to_any_file_falls_back_says_so_and_deletes_nothing(tmp_path, how
 
 def test_every_bit_of_a_manifest_is_checked(tmp_path):
     with surefoot.Checkpoints(tmp_path) as store:
-        store.save(1, score=0.5)
+        store.save(1, score=0.5, notes={})
     folder = tmp_path / "step-00000001"
     whole = (folder / manifests.NAME).read_bytes()
     assert manifests.Manifest.read(folder)
@@ -148,3 +151,67 @@ with surefoot.Checkpoints(sys.argv[1]) as store:
     assert "GaveUp: The last checkpoint was not saved: [Errno 27] File too large" in said
     assert sorted(path.name for path in tmp_path.glob("*step*")) == ["step-00000001"]
     assert torch.equal(Store(tmp_path).load(1, "state")["x"], torch.ones(10))
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, 1e12])
+def test_broken_weights_push_out_no_good_checkpoint(tmp_path, value, caplog):
+    """Only a guard knows that finite weights are far too large. A mask may be infinite."""
+    model = torch.nn.Linear(2, 2)
+    guard = surefoot.Guard(model, torch.optim.SGD(model.parameters(), 0.1))
+    guard.step(torch.ones(4, 2), lambda x: (model(x).sum(), 4))
+    state = {"model": model, "mask": torch.nn.ParameterList([torch.tensor(-torch.inf)])}
+    state |= {"guard": guard} if value == 1e12 else {}
+    with surefoot.Checkpoints(tmp_path, keep_last=1) as store:
+        assert store.save(1, **state)
+        model.bias.data[0] = value
+        assert not store.save(2, **state)
+        assert store.restore(**state) == 1
+    assert "Step 2 is not saved" in caplog.text
+    assert model.bias.abs().max() < 10
+
+
+def test_a_checkpoint_that_cannot_be_deleted_stops_no_save(tmp_path):
+    """Root may delete anything, so it gives that up, in a user namespace."""
+    code = """
+state = {"notes": {}}
+with surefoot.Checkpoints(sys.argv[1], keep_last=1) as store:
+    store.save(1, **state)
+    store.wait()
+    os.chmod(sys.argv[1] + "/step-00000001", 0o500)
+    for step in 2, 3, 4:
+        store.save(step, **state)
+"""
+    unshare = ctypes.CDLL(None).unshare if os.getuid() == 0 else lambda _: 0
+    process = script(code, tmp_path, stderr=subprocess.PIPE, preexec_fn=lambda: unshare(1 << 28))
+    said = process.communicate()[1]
+    if not (tmp_path / ".step-00000001.old").exists():
+        pytest.skip("this user can delete from a read-only folder")
+    assert (said.count("could not be removed"), Store(tmp_path).steps()) == (1, [4])
+
+
+def test_the_ranks_of_a_ddp_model_load_the_same_checkpoint(tmp_path):
+    code = """
+rank, folder = int(sys.argv[2]), sys.argv[1]
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+torch.distributed.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3000, 3000))
+with surefoot.Checkpoints(f"{folder}/store") as store:
+    steps = [store.restore(model=model)]
+    for step in 1, 2, 3:
+        model.module.bias.data.fill_(step)
+        store.save(step, score=step, model=model)
+    model.module.bias.data.zero_()
+    steps += [store.load_best(model=model), int(model.module.bias[0]), store.restore(model=model)]
+print(steps)
+"""
+    ranks = [script(code, tmp_path, rank, stdout=subprocess.PIPE) for rank in (0, 1)]
+    assert [rank.communicate(timeout=120)[0] for rank in ranks] == ["[0, 3, 3, 3]\n"] * 2
+    assert set(Store(tmp_path / "store").load(3, "model")) == {"weight", "bias"}
+
+
+def test_the_remains_of_a_killed_save_are_not_damage(tmp_path):
+    saving.train(tmp_path, 2, 4)
+    shutil.copytree(tmp_path / "step-00000002", tmp_path / ".step-00000004.tmp")
+    (tmp_path / ".step-00000004.tmp/manifest.json").unlink()
+    found = json.loads(cli("ckpt", "verify", tmp_path, "--json").stdout)["checkpoints"]
+    assert [one["status"] for one in found] == ["whole", "unfinished"]

@@ -38,9 +38,32 @@ def test_the_last_and_the_best_are_kept(tmp_path, policy, left):
 def test_a_save_happens_when_due_or_among_the_best(tmp_path):
     assert save_all(tmp_path / "a", [None, 3, 2, None, 4, *[None] * 3], every=4) == [2, 4, 5, 8]
     with surefoot.Checkpoints(tmp_path / "b", every="0.5s") as store:
-        early = store.save(1)
+        early = store.save(1, notes={})
         time.sleep(0.5)
-        assert [early, store.save(2), store.save(3), store.save(4, force=True)] == [0, 1, 0, 1]
+        later = [store.save(step, force=step == 4, notes={}) for step in (2, 3, 4)]
+        assert [early, *later] == [False, True, False, True]
+
+
+def test_an_unchanged_score_is_no_reason_to_save_and_unsaved_steps_are_named(tmp_path, caplog):
+    assert save_all(tmp_path, [3] * 6, every=4) == [1, 4]
+    assert "Steps 5 to 6 are not saved" in caplog.text
+
+
+def test_a_save_with_less_than_the_last_is_refused(tmp_path):
+    state = saving.make_state()
+    with surefoot.Checkpoints(tmp_path) as store:
+        store.save(1, **state)
+        for less, said in ({}, "anything"), ({"model": state["model"]}, "optimizer, scheduler"):
+            with pytest.raises(surefoot.InputError, match=f"lacks {said}"):
+                store.save(1, score=1, **less)
+        assert store.restore(**state) == 1
+
+
+def test_a_first_score_that_the_budget_cannot_hold_is_refused_once_it_is_saved(tmp_path):
+    size = saving.checkpoint_size(tmp_path / "one")
+    with pytest.raises(surefoot.InputError, match="and the best model"):
+        save_all(tmp_path / "run", [None, None, 1, None], max_size=int(2.1 * size))
+    assert names(tmp_path / "run") == ["2", "3"]
 
 
 def test_a_budget_of_three_holds_at_every_moment_and_keeps_the_best_weights(tmp_path):
@@ -84,7 +107,7 @@ def test_starting_over_without_restore_is_refused(tmp_path):
 def test_a_score_may_follow_its_save(tmp_path):
     with surefoot.Checkpoints(tmp_path, keep_last=1) as store:
         for step, score in (1, None), (1, 7), (1, None), (2, 3), (3, None):
-            store.save(step, score=score)
+            store.save(step, score=score, notes={})
     assert names(tmp_path) == ["1", "3"]
 
 

@@ -123,6 +123,21 @@ def test_plain_values_keep_their_types(tmp_path):
     assert "tied" not in load_file(tmp_path / "step-00000001/tensors.safetensors")
 
 
+def test_objects_in_a_dict_or_list_are_loaded_in_place(tmp_path):
+    def make(value):
+        nets = {"a": nn.Linear(1, 1), "scale": nn.Parameter(torch.tensor(value)), "epoch": value}
+        nets["a"].bias.data.fill_(value)
+        return {"nets": nets, "losses": [value] * int(value)}
+
+    state = make(1.0)
+    layer, scale = state["nets"]["a"], state["nets"]["scale"]
+    with surefoot.Checkpoints(tmp_path) as store:
+        store.save(1, **make(2.0))
+        store.restore(**state)
+    assert state["nets"] == {"a": layer, "scale": scale, "epoch": 2}
+    assert (layer.bias.item(), scale.item(), state["losses"]) == (2, 2, [2, 2])
+
+
 def test_fp32_moments_of_bf16_weights_are_not_rounded(tmp_path):
     def optimizer():
         return optim.SGD([nn.Parameter(torch.ones(2, dtype=torch.bfloat16))], 0.1)

@@ -61,8 +61,9 @@ def test_files_are_averaged_if_they_are_of_one_model_and_one_start(tmp_path):
     torch.testing.assert_close(load_file(result["out"]), expected)
     assert "little in common" in result["notes"][0]
     others = {
-        "is not finite in": {"w": b["w"] / 0, **mask},
-        r"is \[50, 50\] in": {"w": b["w"][:3], **mask},
+        r"is not finite in .*c\.safetensors": {"w": b["w"] / 0, **mask},
+        r"and \[3, 50\] of": {"w": b["w"][:3], **mask},
+        "in one precision": {"w": b["w"].float(), **mask},
         "only one has mask": {"w": b["w"]},
     }
     for said, other in others.items():

@@ -27,15 +27,21 @@ def f1(run, file):
     return json.loads(cli("eval", run, file, "--json").stdout)["f1"]
 
 
-def test_a_tagger_gains_labels_and_keeps_what_it_learned(trained, corpus, tmp_path):
+def first_f1(run):
+    return json.loads((run / "summary.json").read_text())["dev"]["f1"]
+
+
+@pytest.mark.parametrize("part", ["", "checkpoints/step-00000200"])
+def test_a_tagger_gains_labels_and_keeps_what_it_learned(trained, corpus, tmp_path, part):
     """At a rate near zero, so that only the carrying over is tested. The table grows too."""
     new, run = write_jsonl(tmp_path / "new.jsonl", orders(9000)), tmp_path / "run"
     settings = {"train.steps": 1, "optim.lr": 1e-9, "optim.sparse_lr": 1e-9}
-    surefoot.train(train=new, init_from=trained, out=run, settings=settings, quiet=True)
+    source = shutil.copytree(trained / part, tmp_path / (part or "first"))
+    surefoot.train(train=new, init_from=source, out=run, settings=settings, quiet=True)
     said = next(entry for entry in events(run, "notice") if entry["code"] == "init-from")
     assert said["resized"] == ["moves", "features.weight", "output.weight", "output.bias"]
     assert "New labels: Amount, Item." in said["message"]
-    assert f1(run, corpus / "dev.jsonl") > f1(trained, corpus / "dev.jsonl") - 0.5 > 90
+    assert f1(run, corpus / "dev.jsonl") > first_f1(trained) - 0.5 > 90
 
 
 def test_replay_learns_a_new_domain_and_resumes_without_the_first_run(trained, corpus, tmp_path):
@@ -45,9 +51,9 @@ def test_replay_learns_a_new_domain_and_resumes_without_the_first_run(trained, c
     command += ["--init-from", first, "--out", run, "--set", "data.weights=[9, 1]"]
     assert f"90% from {new}" in cli(*command, "--set", "train.steps=100").stderr
     shutil.rmtree(first)
-    cli(*command, "--set", "train.steps=150")
+    cli(*command, "--set", "train.steps=150", "--init-from", tmp_path / "moved")
     assert f1(run, dev) == 100
-    assert f1(run, corpus / "dev.jsonl") > f1(trained, corpus / "dev.jsonl") - 4
+    assert f1(run, corpus / "dev.jsonl") > first_f1(trained) - 4
     with pytest.raises(surefoot.InputError, match=r"data\.weights was"):
         surefoot.train(run / "config.yaml", settings={"data.weights": [1, 1]}, quiet=True)
 

@@ -5,8 +5,9 @@ import os
 import time
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self, SupportsFloat, TypeVar
 
@@ -17,9 +18,10 @@ from surefoot.checkpoints.room import Need
 from surefoot.checkpoints.store import Saved, Store
 from surefoot.checkpoints.writer import Writer
 from surefoot.errors import GaveUp, InputError
-from surefoot.events import Listener, incident, log_trouble
+from surefoot.events import Listener, incident, log_trouble, notice
 from surefoot.files import locked
-from surefoot.parallel.group import world_rank
+from surefoot.parallel.group import Group, world_rank
+from surefoot.protocols import Judge
 from surefoot.quantities import as_bytes, as_seconds
 
 T = TypeVar("T")
@@ -57,7 +59,10 @@ class Checkpoints:
             self._listener,
             _parsed("memory_limit", memory_limit, as_bytes),
         )
-        self._step, self._time, self._has_saved = 0, time.monotonic(), False
+        self._step, self._offered, self._time = 0, 0, time.monotonic()
+        self._parts = set[str]()
+        """Those of the last save."""
+        self._infinite: set[str] | None = None
         lock = ExitStack()
         if self._leads:
             self._store.folder.mkdir(parents=True, exist_ok=True)
@@ -68,38 +73,35 @@ class Checkpoints:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: object, trace: object) -> None:
-        try:
+        if kind is None:
             self.close()
-        except GaveUp:  # it has been reported, and must not hide why the block was left
-            if kind is None:
-                raise
+        else:
+            with suppress(GaveUp):  # it has been reported, and must not hide why the block was left
+                self._close()
 
     def restore(self, **state: Any) -> int:
         """Load the newest whole checkpoint into the objects. Returns its step, or 0 if none."""
-        self._writer.wait()
-        step, damaged = self._store.newest_whole("start over in another folder")
-        if step is not None and (saved := self._store.at(step)):
-            _load(saved, state | ({_GENERATORS: states.GlobalGenerators()} if self._leads else {}))
+        state, damaged = _named(state), dict[int, str]()
+
+        def choose() -> int | None:
+            step, found = self._store.newest_whole("start over in another folder")
+            damaged.update(found)
+            return step
+
+        generators = {_GENERATORS: states.GlobalGenerators()} if self._leads else {}
+        step = self._load(choose, state | generators) or 0
         if self._leads:
             for later, damage in damaged.items():
                 self._listener(self._store.set_aside(later, damage))
             to_come = sum(map(states.bytes_to_come, state.values()))
             self._check_room(self._contents(0, None, state), to_come)
-        self._step, self._time = step or 0, time.monotonic()
-        return self._step
+            self._infinite = set(states.not_finite(state))
+        self._step, self._offered, self._time = step, step, time.monotonic()
+        return step
 
     def load_best(self, **models: Any) -> int:
         """Load the weights that had the best score into the models. Returns their step."""
-        self._writer.wait()
-        for saved in ranked(self._store.saved()):
-            if (fault := next(saved.faults(), None)) is None:
-                _load(saved, models)
-                return saved.step
-            message = f"{saved.path} is damaged ({fault}), so the next best is used."
-            self._listener(incident("checkpoint-damaged", message, step=saved.step))
-        raise InputError(
-            f"{self._store.folder} has no whole checkpoint with a score. Give `save` a score."
-        )
+        return self._load(self._best_whole, _named(models)) or 0
 
     def save(
         self, step: int, *, score: SupportsFloat | None = None, force: bool = False, **state: Any
@@ -110,27 +112,26 @@ class Checkpoints:
         if not self._leads:
             return False
         self._writer.poll()
-        figure = None if score is None else float(score)
-        if figure is not None and not math.isfinite(figure):
-            message = f"Step {step}: the score is {figure}, so this step cannot be the best."
-            self._listener(incident("score-not-finite", message, step=step))
-            figure = None
+        self._offered, figure = step, self._as_score(step, score)
         due = force or self._is_due(step)
         if not due and figure is None:
             return False
         self._writer.wait()
-        saved = self._store.saved()
-        self._refuse_going_back(step, saved)
+        state, saved = _named(state), self._store.saved()
+        self._refuse_losses(step, state, saved)
         if figure is None and saved and saved[-1].step == step and saved[-1].manifest:
             figure = saved[-1].manifest.score
         contents = self._contents(step, figure, state)
-        merit = contents.manifest.merit
-        if not due and not (merit and self._policy.would_keep(saved, merit)):
+        if not (due or self._policy.would_keep(saved, contents.manifest)):
             return False
-        if not self._has_saved:
-            self._check_room(contents)
-        self._writer.save(contents)
-        self._step, self._time, self._has_saved = step, time.monotonic(), True
+        if not self._is_sound(step, state):
+            return False
+        try:
+            if not self._parts or (figure is not None and not ranked(saved)):
+                self._check_room(contents)
+        finally:  # a first score may be too much for the budget, and what was trained is kept
+            self._writer.save(contents)
+        self._step, self._time, self._parts = step, time.monotonic(), set(state)
         return True
 
     def wait(self) -> None:
@@ -139,14 +140,67 @@ class Checkpoints:
 
     def close(self) -> None:
         """`wait`, and let other runs into the folder."""
+        if self._close.alive and self._offered > self._step:
+            message = (
+                f"Steps {self._step + 1:,} to {self._offered:,} are not saved. To keep the last "
+                "state, end with save(step, force=True, ...)."
+            )
+            self._listener(notice("not-saved", message, step=self._offered))
         self._close()
+
+    def _load(self, choose: Callable[[], int | None], state: dict[str, Any]) -> int | None:
+        """With a model in DDP, rank 0 chooses for all, and none goes on until all have loaded."""
+        models = [model for thing in state.values() for model in states.models_in(thing)]
+        groups = (
+            Group.of(model, p.device) for model in models for p in islice(model.parameters(), 1)
+        )
+        group = max(groups, key=lambda group: group.size, default=Group())
+        self._writer.wait()
+        step = _together(group, lambda: choose() if group.leads else None)[0]
+        if step is not None:
+            _together(group, lambda: _put_back(Saved(step, self._store.path(step)), state))
+        return step
+
+    def _best_whole(self) -> int:
+        for saved in ranked(self._store.saved()):
+            if (fault := next(saved.faults(), None)) is None:
+                return saved.step
+            message = f"{saved.path} is damaged ({fault}), so the next best is used."
+            self._listener(incident("checkpoint-damaged", message, step=saved.step))
+        raise InputError(
+            f"{self._store.folder} has no whole checkpoint with a score. Give `save` a score."
+        )
+
+    def _as_score(self, step: int, score: SupportsFloat | None) -> float | None:
+        if score is None or math.isfinite(figure := float(score)):
+            return None if score is None else figure
+        message = f"Step {step}: the score is {figure}, so this step cannot be the best."
+        self._listener(incident("score-not-finite", message, step=step))
+        return None
+
+    def _is_sound(self, step: int, state: dict[str, Any]) -> bool:
+        """Broken weights must not push out good ones. Infinities from the start may stay."""
+        found = states.not_finite(state)
+        self._infinite = set(found) if self._infinite is None else self._infinite
+        reasons = [
+            f"{n} is not finite" for n, nan in found.items() if nan or n not in self._infinite
+        ]
+        reasons += filter(None, (one._damage() for one in state.values() if isinstance(one, Judge)))
+        if reasons:
+            message = f"Step {step} is not saved, since {reasons[0]}. Earlier checkpoints stay."
+            self._listener(incident("weights-not-saved", message, step=step))
+        return not reasons
 
     def _is_due(self, step: int) -> bool:
         if self._steps:
             return step // self._steps > self._step // self._steps
         return time.monotonic() - self._time >= (self._seconds or 0)
 
-    def _refuse_going_back(self, step: int, saved: list[Saved]) -> None:
+    def _refuse_losses(self, step: int, state: dict[str, Any], saved: list[Saved]) -> None:
+        wanted = self._parts.union(*(one.parts for one in saved if one.step == step))
+        if not state or (lacking := wanted - {*state, _GENERATORS}):
+            what = ", ".join(sorted(lacking)) if state else "anything to save"
+            raise InputError(f"Step {step}'s save lacks {what}. Give all the state to every save.")
         if step < 0:
             raise InputError(f"step is {step}. Count steps from 0 or 1.")
         if newest := [one.step for one in saved if one.resumable and one.step > step][-1:]:
@@ -156,13 +210,9 @@ class Checkpoints:
             )
 
     def _contents(self, step: int, score: float | None, state: dict[str, Any]) -> Contents:
-        given = {name: thing for name, thing in state.items() if thing is not None}
-        for name in given:
-            if not name.isidentifier() or name.lower() == "manifest":
-                raise InputError(f"{name!r} cannot name a file in a checkpoint. Give another name.")
-        parts = {name: states.capture(thing, name) for name, thing in given.items()}
+        parts = {name: states.capture(thing, name) for name, thing in state.items()}
         parts[_GENERATORS] = states.GlobalGenerators().state_dict()
-        weights = [name for name, thing in given.items() if states.is_model(thing)]
+        weights = [name for name, thing in state.items() if states.models_in(thing)]
         return Contents.of(int(step), parts, weights, score, self._lower_is_better)
 
     def _check_room(self, contents: Contents, to_come: int = 0) -> None:
@@ -186,15 +236,36 @@ def _best_steps(store: Store, count: int) -> list[int]:
     return [saved.step for saved in ranked(store.saved())[:count]]
 
 
-def _load(saved: Saved, state: dict[str, Any]) -> None:
-    given = {name: thing for name, thing in state.items() if thing is not None}
-    if missing := [name for name in given if name not in (*saved.parts, _GENERATORS)]:
+def _named(state: dict[str, Any]) -> dict[str, Any]:
+    for name in state:
+        if not name.isidentifier() or name.lower() == "manifest":
+            raise InputError(f"{name!r} cannot name a file in a checkpoint. Give another name.")
+    return {name: thing for name, thing in state.items() if thing is not None}
+
+
+def _together(group: Group, work: Callable[[], T]) -> list[T]:
+    """Each rank's result. If one rank refuses, all do."""
+    try:
+        result = work()
+    except InputError as error:
+        group.gather([None, str(error)])
+        raise
+    results, refusals = zip(*group.gather([result, None]), strict=True)
+    if refusal := next(filter(None, refusals), None):
+        raise InputError(refusal)
+    return list(results)
+
+
+def _put_back(saved: Saved, state: dict[str, Any]) -> None:
+    if not saved.manifest:
+        raise InputError(f"{saved.path} is not there on every rank. Use a folder that all share.")
+    if missing := [name for name in state if name not in (*saved.parts, _GENERATORS)]:
         parts = ", ".join(part for part in saved.parts if part != _GENERATORS)
         raise InputError(f"{saved.path} has no {missing[0]}. Restore only what it has: {parts}.")
-    for name in filter(saved.parts.__contains__, given):
+    for name in filter(saved.parts.__contains__, state):
         try:
-            states.put_back(given[name], saved.load(name))
-        except (RuntimeError, ValueError, KeyError) as error:
+            states.put_back(state[name], saved.load(name))
+        except (RuntimeError, ValueError, LookupError, TypeError) as error:
             raise InputError(
                 f"{name} does not fit what {saved.path} holds: {error} "
                 "Build it as it was built then, or use another folder."

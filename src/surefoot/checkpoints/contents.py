@@ -14,7 +14,7 @@ from torch import Tensor
 from surefoot.checkpoints import manifests
 from surefoot.checkpoints.manifests import Manifest
 from surefoot.checkpoints.nests import pack
-from surefoot.checkpoints.tensor_files import as_bytes, lay_out
+from surefoot.checkpoints.tensor_files import lay_out, raw_bytes
 from surefoot.files import to_json
 
 Piece = bytes | Tensor
@@ -95,7 +95,7 @@ def _write(path: Path, pieces: list[Piece]) -> manifests.Check:
     checksum = hashlib.sha256()
     with path.open("wb") as file:
         for piece in pieces:
-            content = memoryview(piece) if isinstance(piece, bytes) else as_bytes(piece)
+            content = memoryview(piece) if isinstance(piece, bytes) else raw_bytes(piece)
             for start in range(0, len(content), _AT_ONCE):
                 checksum.update(content[start : start + _AT_ONCE])
                 file.write(content[start : start + _AT_ONCE])

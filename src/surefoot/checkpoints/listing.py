@@ -1,5 +1,6 @@
 """`ckpt ls` and `ckpt verify`: what a folder holds, and whether it is whole. They only read."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -60,6 +61,12 @@ def verification(folder: Folder) -> dict[str, Any]:
     rows = []
     for one in folder.checkpoints():
         damage = folder.damage(one)
+        if (
+            damage
+            and one.files
+            and not any(os.path.lexists(folder.root / f.path) for f in one.files)
+        ):
+            continue  # its run has pruned it meanwhile
         bare = [] if damage or one.problem else folder.without_checksum(one)
         rows.append(
             {

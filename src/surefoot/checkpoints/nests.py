@@ -5,7 +5,7 @@ A JSON scalar or list stands for itself. Anything else is an object whose first 
 
 import math
 from collections import Counter, OrderedDict, deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
 
@@ -99,6 +99,19 @@ def _is_permuted(tensor: Tensor) -> bool:
     """Whether it is contiguous with its dimensions in another order."""
     order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
     return tensor.permute(order).is_contiguous()
+
+
+def tensor_names(packed: Any, place: Place = ()) -> Iterator[tuple[str, str]]:
+    """For each tensor in packed lists and mappings, its place and the name that it is stored by."""
+    match packed:
+        case {"tensor": name}:
+            yield ".".join(place), name
+        case {"dict": pairs} | {"ordered": pairs}:
+            for key, item in pairs:
+                yield from tensor_names(item, (*place, str(key)))
+        case list():
+            for number, item in enumerate(packed):
+                yield from tensor_names(item, (*place, str(number)))
 
 
 def unpack(packed: Any, tensors: Mapping[str, Tensor]) -> Any:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from surefoot.checkpoints.manifests import Manifest
 from surefoot.checkpoints.store import Saved
 from surefoot.files import size_of
 
@@ -29,10 +30,11 @@ class Policy:
         kept = [*saved[-self.keep_last :], *ranked(saved)[: self.keep_best], *_newest(saved)]
         return [one for one in saved if one not in kept and one.step not in pinned]
 
-    def would_keep(self, saved: Sequence[Saved], merit: tuple[float, int]) -> bool:
-        """Whether a new checkpoint would be among the best."""
-        rivals = [one.manifest.merit for one in saved if one.manifest and one.step != merit[1]]
-        return sum(rival > merit for rival in rivals if rival) < self.keep_best
+    def would_keep(self, saved: Sequence[Saved], new: Manifest) -> bool:
+        """Whether a new checkpoint's score is a gain on one of the best."""
+        merits = [one.manifest.merit for one in saved if one.manifest and one.step != new.step]
+        rivals = [merit for merit in merits if merit and new.merit and merit[0] >= new.merit[0]]
+        return new.merit is not None and len(rivals) < self.keep_best
 
     def sacrifices(self, saved: Sequence[Saved], pinned: Collection[int]) -> list[Sacrifice]:
         """All that may go to make room, in order.

@@ -1,7 +1,7 @@
 """Reading the state of models, optimizers, schedulers and generators, and putting it back."""
 
 import random
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -41,12 +41,14 @@ def capture(thing: Any, name: str) -> Any:
             return thing.get_state(legacy=False)
         case random.Random():
             return thing.getstate()
+        case Tensor():
+            return thing
         case _ if hasattr(thing, "state_dict"):
             return _unwrapped(thing).state_dict()
-        case list() | tuple():
-            return [capture(item, name) for item in thing]
-        case Tensor() | MutableMapping():
-            return thing
+        case list() | tuple() if isinstance(thing, list) or all(map(_is_live, thing)):
+            return [capture(item, name) if _is_live(item) else item for item in thing]
+        case MutableMapping():
+            return {key: capture(v, name) if _is_live(v) else v for key, v in thing.items()}
     raise InputError(
         f"{name} is a {type(thing).__name__}, which cannot be restored in place. Put plain values "
         "in a dict, or give it state_dict and load_state_dict."
@@ -61,23 +63,38 @@ def put_back(thing: Any, state: Any) -> None:
             thing.bit_generator.state = state
         case random.Random():
             thing.setstate(state)
+        case Tensor():
+            thing.detach().copy_(state)
         case torch.optim.Optimizer():
             thing.load_state_dict(state)
             _undo_casts(thing, state)
         case _ if hasattr(thing, "state_dict"):
             _unwrapped(thing).load_state_dict(state)
         case list() | tuple():
-            for item, stored in zip(thing, state, strict=True):
-                put_back(item, stored)
-        case Tensor():
-            thing.detach().copy_(state)
+            live = _put_back_live(dict(enumerate(thing)), state)
+            if isinstance(thing, list):
+                thing[:] = [live.get(place, item) for place, item in enumerate(state)]
         case _:
+            live = _put_back_live(thing, state)
             thing.clear()
-            thing.update(state)
+            thing.update(state | live)
 
 
-def is_model(thing: Any) -> bool:
-    return any(isinstance(one, nn.Module) for one in _members(thing))
+def models_in(thing: Any) -> list[nn.Module]:
+    return [one for one in _members(thing) if isinstance(one, nn.Module)]
+
+
+def not_finite(state: Mapping[str, Any]) -> dict[str, bool]:
+    """The parameters that are not finite, each with whether it has a NaN."""
+    named = [
+        (f"{part}.{name}", parameter.detach())
+        for part, thing in state.items()
+        for model in models_in(thing)
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad and not nn.parameter.is_lazy(parameter)
+    ]
+    suspects = [(name, p) for name, p in named if not p.sum().isfinite()]  # a quick first look
+    return {name: bool(p.isnan().any()) for name, p in suspects if not p.isfinite().all()}
 
 
 def bytes_to_come(thing: Any) -> int:
@@ -91,8 +108,23 @@ def bytes_to_come(thing: Any) -> int:
     return total
 
 
-def _members(thing: Any) -> Iterator[Any]:
-    return iter(thing if isinstance(thing, list | tuple) else [thing])
+def _members(thing: Any) -> Iterable[Any]:
+    if isinstance(thing, Mapping):
+        return thing.values()
+    return thing if isinstance(thing, list | tuple) else [thing]
+
+
+def _is_live(item: Any) -> bool:
+    """Whether an item of a list or dict is loaded into, where a plain value is replaced."""
+    kinds = torch.Generator, np.random.Generator, np.random.RandomState, random.Random, nn.Parameter
+    return isinstance(item, kinds) or hasattr(item, "state_dict")
+
+
+def _put_back_live(items: Mapping[Any, Any], state: Any) -> dict[Any, Any]:
+    live = {key: item for key, item in items.items() if _is_live(item)}
+    for key, item in live.items():
+        put_back(item, state[key])
+    return live
 
 
 def _unwrapped(thing: Any) -> Any:

@@ -12,8 +12,8 @@ from __future__ import annotations
 import itertools
 import json
 import re
-import shutil
 from collections.abc import Iterator
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -24,7 +24,7 @@ from surefoot.checkpoints.lazy import Weights
 from surefoot.checkpoints.manifests import Manifest
 from surefoot.errors import InputError
 from surefoot.events import Event, incident
-from surefoot.files import publish, sha256, size_of, sync
+from surefoot.files import delete, publish, sha256, size_of, sync
 
 if TYPE_CHECKING:
     from surefoot.checkpoints.contents import Contents
@@ -66,12 +66,13 @@ class Saved:
             return
         for name in self.expected:
             file, check = self.path / name, self.manifest.files[name]
-            if not file.is_file():
+            try:
+                if (size := file.stat().st_size) != check.bytes:
+                    yield f"{name} has {size:,} bytes, not {check.bytes:,}"
+                elif read_all and sha256(file) != check.sha256:
+                    yield f"{name} does not match its checksum"
+            except FileNotFoundError:
                 yield f"{name} is missing"
-            elif (size := file.stat().st_size) != check.bytes:
-                yield f"{name} has {size:,} bytes, not {check.bytes:,}"
-            elif read_all and sha256(file) != check.sha256:
-                yield f"{name} does not match its checksum"
 
     def load(self, part: str) -> Any:
         from safetensors.torch import load_file
@@ -84,9 +85,10 @@ class Saved:
 
     def tensors(self, part: str) -> Weights:
         """Those of a module's state, read one at a time. A tied one stands under each name."""
-        pairs = next(iter(json.loads((self.path / f"{part}.json").read_bytes()).values()))
-        names = {k: v["tensor"] for k, v in pairs if isinstance(v, dict) and "tensor" in v}
-        return Weights.in_safetensors(self.path / f"{part}.safetensors", names)
+        from surefoot.checkpoints.nests import tensor_names
+
+        names = tensor_names(json.loads((self.path / f"{part}.json").read_bytes()))
+        return Weights.in_safetensors(self.path / f"{part}.safetensors", dict(names))
 
 
 class Store:
@@ -152,8 +154,7 @@ class Store:
         return incident("checkpoint-damaged", message, step=step)
 
     def save(self, contents: Contents) -> None:
-        """A save that fails leaves nothing behind."""
-        self.sweep()
+        """Call it on a folder that is swept. A save that fails leaves nothing behind."""
         step = contents.manifest.step
         draft, again = self.folder / f".{self._path(step).name}.tmp", self.at(step)
         draft.mkdir(parents=True)
@@ -166,7 +167,9 @@ class Store:
     def sweep(self) -> None:
         """Finish, or clear away, whatever was cut short."""
         for leftover in self.matching(LEFTOVER):
-            _delete(leftover)
+            # Its removal was reported when it failed, and must not stop every save after it.
+            with suppress(OSError) if leftover.suffix == ".old" else nullcontext():
+                delete(leftover)
         for saved in self.saved():
             if saved.path.suffix == _NEW:
                 for earlier in filter(
@@ -187,21 +190,13 @@ class Store:
 
     def remove(self, saved: Saved) -> None:
         leftover = self.folder / f".{self._path(saved.step).name}.old"
-        if leftover.exists():
-            _delete(leftover)
+        delete(leftover)
         saved.path.rename(leftover)
         sync(self.folder)
-        _delete(leftover)
+        delete(leftover)
 
     def _path(self, step: int, ending: str = "") -> Path:
         return self.folder / f"step-{step:08}{ending}"
 
     def _folders(self) -> list[Path]:
         return sorted(path for path in self.folder.glob("*step-*") if path.is_dir())
-
-
-def _delete(folder: Path) -> None:
-    if folder.is_symlink():
-        folder.unlink()
-    else:
-        shutil.rmtree(folder)

@@ -6,20 +6,17 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from surefoot.checkpoints.tensor_files import as_bytes, lay_out
+from surefoot.checkpoints.tensor_files import lay_out, raw_bytes
 from surefoot.errors import InputError, listed
 
-Weights = Mapping[str, Tensor]
+Tensors = Mapping[str, Tensor]
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _UNRELATED = 0.2  # the cosine between two models' matrices; from different starts it is near 0
 _NOTABLE = 0.05  # of a tensor's values, rounded to zero
 
 
-def average(sources: Mapping[str, Weights], names: Mapping[str, str], out: Path) -> list[str]:
-    """`names` gives the sources' name for each tensor to write. Returns what the user should know.
-
-    A tensor that holds no floats, such as a counter, is that of the last source.
-    """
+def average(sources: Mapping[str, Tensors], out: Path) -> list[str]:
+    """Returns what the user should know. A tensor without floats is that of the last source."""
     (first_name, first), *others = sources.items()
     for name, other in others:
         if odd := sorted(set(first) ^ set(other)):
@@ -27,31 +24,15 @@ def average(sources: Mapping[str, Weights], names: Mapping[str, str], out: Path)
                 f"{first_name} and {name} are different models: only one has {listed(odd)}. "
                 "Average checkpoints of one model."
             )
-    outline = _outline(first, names)
+    outline = _outline(first)
     squares = squares_of_sums = 0.0
 
     def mean_of(name: str) -> Tensor:
         nonlocal squares, squares_of_sums
-        like, mean, own_squares = outline[name], None, 0.0
-        for count, (source, weights) in enumerate(sources.items(), 1):
-            tensor = weights[names[name]]
-            if tensor.shape != like.shape:
-                raise InputError(
-                    f"{name} is {list(like.shape)} in {first_name} and {list(tensor.shape)} in "
-                    f"{source}. Average checkpoints of one model."
-                )
-            if not (like.is_floating_point() or like.is_complex()):
-                mean = tensor
-                continue
-            tensor = tensor.to(like.dtype if like.itemsize >= 4 else torch.float32)
-            own_squares += float(tensor.norm()) ** 2
-            fixed = mean is None or torch.equal(mean, tensor)  # a mask may hold infinities
-            mean = (
-                tensor.clone() if mean is None else mean if fixed else mean.lerp_(tensor, 1 / count)
-            )
-            if (mean.isnan() if fixed else ~mean.isfinite()).any():
-                raise InputError(f"{name} is not finite in {source}. Leave that checkpoint out.")
-        assert mean is not None
+        like = outline[name]
+        if not (like.is_floating_point() or like.is_complex()):
+            return _alike(name, like, *others[-1])
+        mean, own_squares = _mean(name, like, sources)
         if like.dim() > 1 and 0 < own_squares < torch.inf:
             squares += own_squares
             squares_of_sums += (len(sources) * float(mean.norm())) ** 2
@@ -66,14 +47,41 @@ def average(sources: Mapping[str, Weights], names: Mapping[str, str], out: Path)
     return []
 
 
-def convert(weights: Weights, names: Mapping[str, str], dtype: str, out: Path) -> list[str]:
+def _mean(name: str, like: Tensor, sources: Mapping[str, Tensors]) -> tuple[Tensor, float]:
+    """With the sum of the squares. Infinities pass where all sources are equal, as in a mask."""
+    mean, squares, infinite = torch.empty(0), 0.0, []
+    for count, (source, weights) in enumerate(sources.items(), 1):
+        tensor = _alike(name, like, source, weights)
+        tensor = tensor.float() if tensor.itemsize < 4 else tensor
+        squares += float(tensor.norm()) ** 2
+        infinite += [] if tensor.isfinite().all() else [source]
+        if count == 1:
+            mean = tensor.clone()
+        elif not torch.equal(mean, tensor):
+            if infinite:
+                raise InputError(f"{name} is not finite in {infinite[0]}. Leave that one out.")
+            mean.lerp_(tensor, 1 / count)
+    return mean, squares
+
+
+def _alike(name: str, like: Tensor, source: str, weights: Tensors) -> Tensor:
+    tensor = weights[name]
+    if (tensor.shape, tensor.dtype) != (like.shape, like.dtype):
+        raise InputError(
+            f"{name} is {list(like.shape)} of {like.dtype} in the first, and {list(tensor.shape)} "
+            f"of {tensor.dtype} in {source}. Average checkpoints of one model, in one precision."
+        )
+    return tensor
+
+
+def convert(weights: Tensors, dtype: str, out: Path) -> list[str]:
     """Convert the floats. Returns what the user should know, and refuses what would overflow."""
     target = DTYPES[dtype]
-    outline = _outline(weights, names, target)
+    outline = _outline(weights, target)
     overflows, vanishing, not_finite = [], [], []
 
     def converted(name: str) -> Tensor:
-        tensor = weights[names[name]]
+        tensor = weights[name]
         if not tensor.is_floating_point():
             return tensor
         tensor = tensor.float() if tensor.itemsize == 1 else tensor  # fp8 has few operations
@@ -101,21 +109,18 @@ def convert(weights: Weights, names: Mapping[str, str], dtype: str, out: Path) -
     return [f"{what}: {listed(some)}." for what, some in notes.items() if some]
 
 
-def _outline(
-    weights: Weights, names: Mapping[str, str], floats: torch.dtype | None = None
-) -> Weights:
+def _outline(weights: Tensors, floats: torch.dtype | None = None) -> Tensors:
     """Tensors of the right shapes and dtypes, which take no memory."""
     outline = {}
-    for name, key in names.items():
-        like = weights[key]
+    for name, like in weights.items():
         dtype = floats if floats and like.is_floating_point() else like.dtype
         outline[name] = torch.empty((), dtype=dtype).expand(like.shape)
     return outline
 
 
-def _write(outline: Weights, make: Callable[[str], Tensor], out: Path) -> None:
+def _write(outline: Tensors, make: Callable[[str], Tensor], out: Path) -> None:
     header, order = lay_out(outline)
     with out.open("wb") as file:
         file.write(header)
         for name in order:
-            file.write(as_bytes(make(name)))
+            file.write(raw_bytes(make(name)))

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from surefoot.errors import InputError
 from surefoot.events import Listener
-from surefoot.guard import cutting
+from surefoot.guard import cutting, diagnosis
 from surefoot.guard.attempt import Attempt
 from surefoot.guard.equipment import Equipment
 from surefoot.guard.examples import Examples, LossFunction, Split
@@ -101,7 +101,7 @@ class Guard:
         self._calibrate(Examples(batch, loss_fn, None, split))
 
     def verify(self) -> bool:
-        """Whether the weights are sound. If not, they are rolled back. Call it before a save."""
+        """Whether the weights are sound. If not, they are rolled back."""
         return self._verify(by_experiment=False)
 
     def autocast(self) -> AbstractContextManager[None]:
@@ -123,6 +123,9 @@ class Guard:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._kit.load_state_dict(state)
+
+    def _damage(self) -> str | None:
+        return diagnosis.damage(self._kit.runner, self._kit.recovery.usual_norm)
 
     def _make_host(self, group: Group, listener: Listener | None) -> Host:
         return Host(group, listener)

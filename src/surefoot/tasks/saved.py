@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,15 @@ from typing import TYPE_CHECKING, Any
 from safetensors import SafetensorError
 
 from surefoot.errors import InputError
-from surefoot.files import exchange, publish, read_versioned, sha256, write_json, writing_tensors
+from surefoot.files import (
+    delete,
+    exchange,
+    publish,
+    read_versioned,
+    sha256,
+    write_json,
+    writing_tensors,
+)
 from surefoot.tasks.base import Spec
 from surefoot.tasks.registry import Recipe, trusted
 
@@ -76,8 +83,7 @@ class SavedModel:
             self.discard_draft()
 
     def discard_draft(self) -> None:
-        if self._draft.exists():
-            shutil.rmtree(self._draft)
+        delete(self._draft)
 
     @property
     def _draft(self) -> Path:

@@ -15,34 +15,34 @@ class Average:
 
     def __init__(self, model: nn.Module, decay: float) -> None:
         self._decay, self._every = decay, max(1, round(1 / (1 - decay) / _SAMPLES))
-        self._live = {n: p for n, p in model.named_parameters() if decay and p.requires_grad}
-        self.weights = {name: p.detach().clone() for name, p in self._live.items()}
-        self._step = self._rollbacks = 0
-        self._total = 0.0
+        named = dict(model.named_parameters(remove_duplicate=False)) if decay else {}
+        self._copies = {
+            p: p.detach().clone() for p in dict.fromkeys(named.values()) if p.requires_grad
+        }
+        self.weights = {name: self._copies[p] for name, p in named.items() if p.requires_grad}
+        self.place: tuple[int, int, float] = 0, 0, 0
+        """The step and the count of rollbacks at the last update, and the sum of the shares."""
 
     @torch.no_grad()
     def update(self, step: int, rollbacks: int, now: bool = False) -> None:
         """After a rollback it starts again, since it may have taken in damaged weights."""
-        if rollbacks != self._rollbacks or not self._total:
-            for name, weights in self.weights.items():
-                weights.copy_(self._live[name])
-            self._step, self._rollbacks, self._total = step, rollbacks, 1 - self._decay
-        elif step - self._step >= (1 if now else self._every):
-            kept = self._decay ** (step - self._step)
-            self._step, self._total = step, self._total * kept + 1 - kept
-            for name, weights in self.weights.items():
-                weights.lerp_(self._live[name], (1 - kept) / self._total)
+        last, seen, total = self.place
+        if rollbacks != seen or not total:
+            for parameter, copy in self._copies.items():
+                copy.copy_(parameter)
+            self.place = step, rollbacks, 1 - self._decay
+        elif step - last >= (1 if now else self._every):
+            kept = self._decay ** (step - last)
+            self.place = step, rollbacks, (total := total * kept + 1 - kept)
+            for parameter, copy in self._copies.items():
+                copy.lerp_(parameter, (1 - kept) / total)
 
     def forget(self) -> None:
-        self._total = 0
+        self.place = 0, 0, 0
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"weights": self.weights, "place": (self._step, self._rollbacks, self._total)}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._step, self._rollbacks, self._total = state["place"]
-        for name, weights in self.weights.items():
-            weights.copy_(state["weights"][name])
+    def load(self, stored: Mapping[str, Tensor]) -> None:
+        for name, copy in self.weights.items():
+            copy.copy_(stored[name])
 
 
 @contextmanager

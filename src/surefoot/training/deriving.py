@@ -3,16 +3,19 @@
 import json
 import shutil
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from surefoot import foreign
 from surefoot.checkpoints import transforms
+from surefoot.checkpoints.lazy import Weights
 from surefoot.errors import InputError
 from surefoot.files import creating, read_versioned, write_json
 from surefoot.tasks.base import WEIGHTS
 from surefoot.tasks.saved import ABOUT, FORMAT, write_about
-from surefoot.training.sources import Source, one_source, several_sources
+from surefoot.training.sources import Source, matching, one_source, several_sources
 
 
 def average(paths: Sequence[Path], last: int | None, best: int | None, out: Path) -> dict[str, Any]:
@@ -22,7 +25,7 @@ def average(paths: Sequence[Path], last: int | None, best: int | None, out: Path
         found = [one_source(path) for path in paths]
     else:
         found = [source for path in paths for source in several_sources(path, last, best)]
-    sources = list({source.name: source for source in found}.values())
+    sources = list({source.name: _fitted(source) for source in found}.values())
     if len(sources) < 2:
         raise InputError(
             f"There is only {sources[0].name if sources else 'a model'} to average. Name more, or "
@@ -32,17 +35,15 @@ def average(paths: Sequence[Path], last: int | None, best: int | None, out: Path
     notes = []
     if len(sources) < (wanted := (last or best or 0) * len(paths)):
         notes.append(f"There are only {len(sources)} checkpoints to take, not {wanted}.")
-    weights, (like, names) = {s.name: s.weights for s in sources}, _fitted(sources[-1])
-    result = _derive(like, out, lambda file: notes + transforms.average(weights, names, file), None)
-    return {"sources": list(weights), "tensors": len(names), **result}
+    weights = {source.name: source.weights for source in sources}
+    result = _derive(sources[-1], out, lambda file: notes + transforms.average(weights, file), None)
+    return {"sources": list(weights), "tensors": len(sources[-1].weights), **result}
 
 
 def convert(path: Path, dtype: str, out: Path) -> dict[str, Any]:
-    source, names = _fitted(one_source(path))
-    result = _derive(
-        source, out, lambda f: transforms.convert(source.weights, names, dtype, f), dtype
-    )
-    return {"sources": [source.name], "tensors": len(names), **result}
+    source = _fitted(one_source(path))
+    result = _derive(source, out, partial(transforms.convert, source.weights, dtype), dtype)
+    return {"sources": [source.name], "tensors": len(source.weights), **result}
 
 
 def _derive(
@@ -65,19 +66,20 @@ def _derive(
         return {"notes": notes, "out": str(out / file.name), "bytes": file.stat().st_size}
 
 
-def _fitted(source: Source) -> tuple[Source, dict[str, str]]:
-    """With its name for each tensor to write, and without a model folder that has others."""
-    same = {name: name for name in source.weights}
+def _fitted(source: Source) -> Source:
+    """With the names that its model folder uses. If they are others, without that folder."""
     if not source.model:
-        return source, same
+        return source
     file = source.model / WEIGHTS
-    wanted = set(foreign.read_weights(file) if file.exists() else ())
-    if wanted and wanted <= same.keys():
-        return source, {name: name for name in same if name in wanted}
-    inner = {name.partition(".")[2]: name for name in same}  # a wrapped module that saves itself
-    if len(inner) == len(same) < 2 * len(wanted & inner.keys()):
-        return source, inner
-    return Source(source.name, source.weights), same
+    wanted = list(foreign.read_weights(file) if file.exists() else ())
+    names = matching(wanted, list(source.weights))
+    if not wanted or len(names) < len(wanted) / 2:
+        return Source(source.name, source.weights)
+    if len(names) < len(wanted):  # transformers saves a few under old names, and loads either
+        wrapper = next(key.removesuffix(name) for name, key in names.items())
+        names = {key.removeprefix(wrapper): key for key in source.weights}
+    readers = {name: partial(source.weights.__getitem__, key) for name, key in names.items()}
+    return replace(source, weights=Weights(readers))
 
 
 def _refuse_other_labels(sources: list[Source]) -> None:

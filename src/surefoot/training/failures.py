@@ -65,6 +65,7 @@ class Failures:
         }
         try:
             parts = {"about": about, "rows": _packed(self._rows.table()), **parts}
+            self._store.sweep()
             self._store.save(Contents.of(self._step, parts))
         except OSError as error:
             message = f"Step {self._step}'s batch could not be kept for replay: {error}."

@@ -52,7 +52,7 @@ def prepare(job: Job, group: Group, emit: Listener) -> Prepared:
         model.load_state_dict(store.load(step, "model"))
         learner.optimizer.load_state_dict(store.load(step, "optimizer"))
         learner.load_state_dict(store.load(step, "guard"))
-        learner.average.load_state_dict(store.load(step, "average"))
+        learner.average.load(store.load(step, "average"))
         state = State.from_dict(store.load(step, "state"))
     group.follow_leader([*model.parameters(), *model.buffers()])
 

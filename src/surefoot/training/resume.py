@@ -1,6 +1,7 @@
 """Whether a command may go on from what is in its run folder, and from where."""
 
 import json
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,8 @@ def _refuse_changes(
     record: dict[str, Any], given: Settings, settings: Settings, inputs: Inputs, folder: Path
 ) -> None:
     before, now, chosen = record["settings"], settings.flat(), given.chosen()
+    if (source := before.get("model.init_from")) and not os.path.exists(source):  # it has moved
+        now["model.init_from"] = source
     changes = [
         f"{key} was {json.dumps(before.get(key))} and is now {json.dumps(now.get(key))}"
         for key in sorted(before.keys() | {key for key in chosen if key.startswith("options.")})

@@ -21,6 +21,7 @@ from surefoot.quantities import as_bytes, as_seconds, in_bytes
 from surefoot.tasks.base import lower_is_better
 from surefoot.tasks.saved import SavedModel
 from surefoot.training.averaging import wearing
+from surefoot.training.inputs import memory_limit
 from surefoot.training.job import Job
 from surefoot.training.state import State
 from surefoot.training.step import Learner
@@ -46,7 +47,7 @@ class Saver:
             self._policy,
             self._pinned,
             self._hear,
-            learner.kit.runner.memory_limit,
+            learner.kit.runner.memory_limit or memory_limit(job.settings) // learner.group.size,
             [best_model.folder],
         )
         self._exported = None if job.resume_from is None else best_model.best()
@@ -119,8 +120,8 @@ class Saver:
         self._score = state.step, score
         self._writer.wait()
         if _step_of(state.best) != state.step:
-            merit = self._contents().manifest.merit if self._group.leads else None
-            if self._leader_says(merit and self._policy.would_keep(self.store.saved(), merit)):
+            new = self._contents().manifest if self._group.leads else None
+            if self._leader_says(new and self._policy.would_keep(self.store.saved(), new)):
                 self.write()
             return
         self.write()  # first, so that a resume can always write the same model again
@@ -170,7 +171,7 @@ class Saver:
         learner, state = self._learner, self._state
         parts = {
             "model": learner.model.state_dict(),
-            "average": learner.average.state_dict(),
+            "average": learner.average.weights,
             "spec": self.best_model.spec,
             "optimizer": learner.optimizer.state_dict(),
             "guard": learner.state_dict(),
@@ -195,11 +196,10 @@ class Saver:
 
     def _model(self, best: dict[str, Any]) -> None:
         model, step = self._learner.model, best["step"]
-        earlier, average = {}, self._learner.average.weights
+        weights = self._learner.average.weights
         if step != self._state.step:
-            earlier = self.store.load(step, "model")
-            average = self.store.load(step, "average")["weights"]
-        with wearing(model, earlier), wearing(model, average):
+            weights = self.store.load(step, "model") | self.store.load(step, "average")
+        with wearing(model, weights):
             self.best_model.write(model, best)
 
     def _pinned(self) -> list[int]:

@@ -11,7 +11,7 @@ from surefoot import foreign
 from surefoot.checkpoints.inventory import Checkpoint, Folder, series
 from surefoot.checkpoints.keeping import by_score
 from surefoot.errors import InputError
-from surefoot.tasks.base import WEIGHTS
+from surefoot.tasks.base import WEIGHTS, Spec
 from surefoot.tasks.saved import ABOUT
 from surefoot.training.survey import MODEL, ModelAlone, Own, survey
 
@@ -29,6 +29,8 @@ class Source:
     """The Surefoot model folder that weights like these are used in."""
     companions: Sequence[Path] = ()
     """Files that using the weights needs, such as a tokenizer's."""
+    spec: Spec | None = None
+    """What the model was built from, if they are from a checkpoint of a run."""
 
 
 def one_source(path: Path) -> Source:
@@ -67,6 +69,20 @@ def model_folder_of(path: Path) -> Path | None:
     return folder.model_folder if folder else None
 
 
+def matching(own: list[str], stored: list[str]) -> dict[str, str]:
+    """The stored name for each of the model's. Either may have a wrapper's name before its own."""
+
+    def readings(names: list[str]) -> list[dict[str, str]]:
+        wrappers = {"", *(name.partition(".")[0] + "." for name in names)}
+        return [{n[len(w) :]: n for n in names if n.startswith(w)} for w in sorted(wrappers)]
+
+    (plain_own, *inner_own), (plain_stored, *inner_stored) = readings(own), readings(stored)
+    pairs = [(plain_own, s) for s in (plain_stored, *inner_stored)]
+    pairs += [(o, plain_stored) for o in inner_own]
+    mine, theirs = max(pairs, key=lambda pair: len(pair[0].keys() & pair[1].keys()))
+    return {name: theirs[key] for key, name in mine.items() if key in theirs}
+
+
 def _complete(folder: Folder) -> list[Checkpoint]:
     if not (complete := [one for one in folder.checkpoints() if not one.problem]):
         raise InputError(f"{folder.root} has no complete checkpoint. `ckpt ls` says why.")
@@ -77,11 +93,13 @@ def _source(folder: Folder, checkpoint: Checkpoint) -> Source:
     if faults := folder.damage(checkpoint):
         raise InputError(f"{folder.root} is damaged: {faults[0]}. Name another checkpoint.")
     name, weights = str(folder.root / checkpoint.name), folder.weights(checkpoint)
+    spec = None
     if isinstance(folder, Own) and checkpoint.name != MODEL:
-        name = str(folder.saved(checkpoint).path)
+        saved = folder.saved(checkpoint)
+        name, spec = str(saved.path), saved.load("spec") if "spec" in saved.parts else None
     if isinstance(folder, Own | ModelAlone):
         model = folder.model_folder
-        return Source(name, weights, model, _beside_weights(model) if model else ())
+        return Source(name, weights, model, _beside_weights(model) if model else (), spec)
     files = [folder.root / file.path for file in checkpoint.files if file.serves]
     described = any(file.name.endswith("config.json") for file in files)  # as transformers does
     return Source(name, weights, None, [f for f in files if described and not _holds_weights(f)])

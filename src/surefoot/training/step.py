@@ -179,11 +179,12 @@ class Learner(Guard):
         return wearing(self.model, self.average.weights)
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"peak_rates": list(self.optimizer.peaks)}
+        own = {"peak_rates": list(self.optimizer.peaks), "average": self.average.place}
+        return super().state_dict() | own
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self.optimizer.peaks = state["peak_rates"]
+        self.optimizer.peaks, self.average.place = state["peak_rates"], state["average"]
 
     def fit_to_memory(self, worst: pa.Table) -> float:
         """Returns the size that micro-batches are held under, which is infinite if all fits."""

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from surefoot import foreign
 from surefoot.checkpoints import manifests
 from surefoot.checkpoints.inventory import Checkpoint, File, Folder, Role, walk
+from surefoot.checkpoints.lazy import Weights
 from surefoot.checkpoints.retention import ranked
 from surefoot.checkpoints.store import DAMAGED, LEFTOVER, Saved, Store
 from surefoot.errors import InputError
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 MODEL = "model"
+_TRIES = 5
 _PARTS = {
     "model": "weights",
     "average": "running average of the weights",
@@ -74,6 +76,12 @@ class Own(Folder):
         return self.run / MODEL if self.run and (self.run / MODEL / ABOUT).is_file() else None
 
     def checkpoints(self) -> list[Checkpoint]:
+        for _ in range(_TRIES):
+            with suppress(FileNotFoundError):  # its run has pruned one meanwhile
+                return self._checkpoints()
+        return self._checkpoints()
+
+    def _checkpoints(self) -> list[Checkpoint]:
         saved = [self._only] if self._only else self._store.saved()
         problems = {one: next(one.faults(read_all=False), None) for one in saved}
         complete = [one for one in saved if not problems[one]]
@@ -112,6 +120,8 @@ class Own(Folder):
     def damage(self, checkpoint: Checkpoint) -> list[str]:
         if checkpoint.name == MODEL:
             return [f"{MODEL}/{fault}" for fault in damage_in(self.root / MODEL)]
+        if LEFTOVER.fullmatch(checkpoint.name):
+            return []
         saved = self.saved(checkpoint)
         return [f"{saved.path.relative_to(self.root)}/{fault}" for fault in saved.faults()]
 
@@ -125,7 +135,10 @@ class Own(Folder):
                 f"{saved.path} has {len(parts)} models, and none is called `model`. Name the "
                 ".safetensors file of the one that you mean."
             )
-        return saved.tensors(MODEL if MODEL in parts else parts[0])
+        weights = saved.tensors(MODEL if MODEL in parts else parts[0])
+        if "average" in parts and "spec" in parts:  # in a run, that is what was scored
+            return Weights({**weights.readers, **saved.tensors("average").readers})
+        return weights
 
     def saved(self, checkpoint: Checkpoint) -> Saved:
         return Saved(checkpoint.step or 0, self._store.folder / checkpoint.name)

@@ -12,7 +12,7 @@ from surefoot.files import read_versioned
 from surefoot.tasks.base import Spec, Task
 from surefoot.tasks.saved import ABOUT, FORMAT, SavedModel
 from surefoot.training.settings import Settings
-from surefoot.training.sources import model_folder_of, one_source
+from surefoot.training.sources import matching, model_folder_of, one_source
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -36,27 +36,31 @@ def build(settings: Settings, spec: Spec) -> tuple[Spec, nn.Module, list[Event]]
     """The spec, the model, and what to tell the user."""
     path, task = Path(settings.model.init_from or ""), settings.recipe.create()
     earlier = _earlier_model(settings)
-    if earlier:
-        spec = task.extend(earlier.spec, spec)
     weights: Mapping[str, Tensor]
+    old: Spec | None
     if earlier and earlier.folder in (path, path / "model"):  # only the task knows its files
         earlier.refuse_damage()
-        weights = earlier.load().state_dict()
+        weights, old = earlier.load().state_dict(), earlier.spec
     else:
-        weights = one_source(path).weights
+        source = one_source(path)
+        weights, old = source.weights, source.spec
+        if not earlier and old and old.keys() != spec.keys():  # it may be another task's
+            old = None
+    if old is not None:
+        spec = task.extend(old, spec)
     try:
         model = task.build(spec)
     except InputError:  # the pretrained model is gone, but the earlier one has its shape
         if not earlier or earlier.recipe.arguments.get("model") != settings.model.name:
             raise
         model = task.load(spec, earlier.folder)
-    found = _fill(model, weights, task if earlier else None, path)
+    found = _fill(model, weights, None if old is None else task, path)
     said = [f"Starting from {path}: {len(found['loaded']):,} tensors loaded as they were."]
     said += [f"{words}: {listed(found[key])}." for key, words in _FINDINGS.items() if found[key]]
-    before, now = earlier.spec.get("labels", []) if earlier else [], spec.get("labels", [])
+    before, now = (old or {}).get("labels", []), spec.get("labels", [])
     if before != now[: len(before)]:
         said.append("Its labels were others, so what it learned about each may not carry over.")
-    elif earlier and now[len(before) :]:
+    elif old and now[len(before) :]:
         said.append(f"New labels: {listed(now[len(before) :])}.")
     lists = {key: found[key] for key in _FINDINGS}
     return spec, model.train(), [notice("init-from", " ".join(said), **lists)]
@@ -80,7 +84,7 @@ def _fill(
     own = {name: t for name, t in model.state_dict().items() if isinstance(t, torch.Tensor)}
     found: dict[str, list[str]] = {key: [] for key in ("loaded", *_FINDINGS)}
     unused, filled = dict.fromkeys(weights), set()
-    for name, key in _matching(list(own), list(weights)).items():
+    for name, key in matching(list(own), list(weights)).items():
         fresh, earlier = own[name], weights[key]
         same = earlier.shape == fresh.shape
         if earlier.isnan().any():
@@ -100,17 +104,3 @@ def _fill(
         )
     missing = [name for name, tensor in own.items() if tensor.data_ptr() not in filled]
     return found | {"missing": missing, "unused": list(unused)}
-
-
-def _matching(own: list[str], stored: list[str]) -> dict[str, str]:
-    """The stored name for each of the model's. Either may have a wrapper's name before its own."""
-
-    def readings(names: list[str]) -> list[dict[str, str]]:
-        wrappers = {"", *(name.partition(".")[0] + "." for name in names)}
-        return [{n[len(w) :]: n for n in names if n.startswith(w)} for w in sorted(wrappers)]
-
-    (plain_own, *inner_own), (plain_stored, *inner_stored) = readings(own), readings(stored)
-    pairs = [(plain_own, s) for s in (plain_stored, *inner_stored)]
-    pairs += [(o, plain_stored) for o in inner_own]
-    mine, theirs = max(pairs, key=lambda pair: len(pair[0].keys() & pair[1].keys()))
-    return {name: theirs[key] for key, name in mine.items() if key in theirs}

@@ -8,9 +8,10 @@ import torch
 import transformers
 
 import surefoot
-from helpers import cli, flags
+from helpers import cli, flags, write_jsonl
 from surefoot.tasks.tagging.encoder import EncoderTagger
 from surefoot.tasks.tagging.words import Words
+from surefoot.training import deriving
 
 
 @pytest.fixture(scope="module")
@@ -73,3 +74,17 @@ def test_an_encoder_trains_resumes_and_opens_in_plain_transformers(tiny_bert, co
     model = surefoot.load(tmp_path / "run")
     assert torch.equal(model.module.network.classifier.weight, network.classifier.weight)
     assert model.predict("12 Elm Road, Springfield 90210")["spans"]
+
+    deriving.average([tmp_path / "run"], 2, None, tmp_path / "mean")
+    deriving.convert(tmp_path / "mean", "bf16", tmp_path / "half")
+    half, report = transformers.AutoModelForTokenClassification.from_pretrained(
+        tmp_path / "half", output_loading_info=True
+    )
+    assert (half.dtype, any(report.values())) == (torch.bfloat16, False)
+
+    rows = [{"tokens": ["buy", str(n)], "tags": ["O", "B-Amount"]} for n in range(50)]
+    arguments = {"train": write_jsonl(tmp_path / "new.jsonl", rows), "init_from": tmp_path / "run"}
+    still = {"train.steps": 1, "optim.lr": 1e-12}
+    surefoot.train(**arguments, out=tmp_path / "next", settings=still, quiet=True)
+    head = surefoot.load(tmp_path / "next").module.network.classifier.weight
+    torch.testing.assert_close(head[:-2], network.classifier.weight)
