@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import loops
+import surefoot
 from helpers import cli, flags
 
 pytestmark = pytest.mark.cuda
@@ -68,3 +69,21 @@ def test_a_rehearsal_has_nearly_the_gradient_of_real_fp16():
     here.step(None, loops.data(32))
     there.step(None, on_gpu(32))
     assert loops.distance(loops.gradient(here.model), loops.gradient(there.model).cpu()) < 1e-3
+
+
+def test_a_checkpoint_restores_weights_moments_and_noise_on_the_gpu(tmp_path):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.5)).cuda()
+    state = {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), fused=True)}
+
+    def step():
+        state["optimizer"].zero_grad()
+        model(torch.randn(4, 8, device="cuda")).square().sum().backward()
+        state["optimizer"].step()
+        return model[0].weight.clone()
+
+    with surefoot.Checkpoints(tmp_path) as store:
+        step()
+        store.save(1, **state)
+        expected = step()
+        store.restore(**state)
+    assert torch.equal(step(), expected)
