@@ -11,6 +11,7 @@ from surefoot.parallel.group import Group
 from surefoot.tasks.tagging.task import Tagging
 from surefoot.training.evaluation import Scorer
 from surefoot.training.job import Job
+from surefoot.training.mixing import Mix
 from surefoot.training.settings import Settings
 from surefoot.training.step import Learner
 
@@ -24,7 +25,7 @@ def test_it_is_trained_on_and_scored_in_windows(tmp_path):
     task, rows, said = Tagging(), corpus.read([0]), []
     model = task.build(task.describe(corpus))
     settings = Settings().updated(task.defaults(corpus))
-    learner = Learner(Job(settings, corpus, corpus, tmp_path), model, Group())
+    learner = Learner(Job(settings, corpus, corpus, tmp_path, Mix(corpus)), model, Group())
     learner.host.listener = said.append
     learner.train_on(learner.examples(rows), 1, [])
     whole = Scorer(task, model, torch.device("cpu")).run(iter([rows]))
