@@ -10,6 +10,7 @@ import saving
 import surefoot
 import toy
 from helpers import address_rows, write_jsonl
+from surefoot.tasks.seq2seq.sentences import pairs
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -37,6 +38,14 @@ def corpus(tmp_path_factory):
     folder = tmp_path_factory.mktemp("addresses")
     write_jsonl(folder / "train.jsonl", address_rows(1500))
     write_jsonl(folder / "dev.jsonl", address_rows(200, "dev"))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def sentences(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sentences")
+    write_jsonl(folder / "train.jsonl", pairs(1000, 0))
+    write_jsonl(folder / "dev.jsonl", pairs(40, 1))
     return folder
 
 

@@ -58,13 +58,18 @@ def train(
 
 
 def load(
-    path: PathLike, *, task: str | None = None, device: Device = "auto", dtype: Dtype = "fp32"
+    path: PathLike,
+    *,
+    task: str | None = None,
+    device: Device = "auto",
+    dtype: Dtype = "fp32",
+    beam: int | None = None,
 ) -> Model:
     """Open a run's best model, or a model folder. Name the `task` if it is one of your own."""
     for name, value, choices in (("device", device, Device), ("dtype", dtype, Dtype)):
         if value not in get_args(choices):
             raise InputError(f"{name} is {value!r}. {did_you_mean(str(value), get_args(choices))}")
-    saved = SavedModel.find(Path(path), task)
+    saved = SavedModel.find(Path(path), task).with_options({} if beam is None else {"beam": beam})
 
     from surefoot.training.predicting import Model
 

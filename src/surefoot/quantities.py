@@ -32,3 +32,7 @@ def in_bytes(count: float, up: bool = False) -> str:
 
 def as_seconds(time: object) -> float:
     return _quantity(time, _SECONDS, "a number of steps, or a time such as 30s, 10min or 2h")
+
+
+def power_of_two(near: float, least: int, most: int) -> int:
+    return min(most, max(least, 1 << max(0, round(math.log2(near)))))

@@ -40,6 +40,25 @@ def test_steps_match_torchs_own_optimizers(name, dtype):
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
+def test_adafactor_matches_that_of_transformers():
+    from transformers import Adafactor
+
+    torch.manual_seed(0)
+    ours = nn.Sequential(nn.Linear(4, 6), nn.Conv1d(5, 2, 3)).double()
+    theirs = copy.deepcopy(ours)
+    optimizer = Optimizer(ours, Optim(name="adafactor", **RATES))
+    groups = [{"params": [p], "weight_decay": 0.01 * (p.dim() > 1)} for p in theirs.parameters()]
+    peer = Adafactor(groups, lr=0.1, scale_parameter=False, relative_step=False)
+    for step in range(10):
+        x = torch.randn(3, 5, 4).double() * (1 + step)
+        for model in (ours, theirs):
+            model(x).square().mean().backward()
+        optimizer.step()
+        peer.step()
+        peer.zero_grad()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
 def test_a_row_shares_one_accumulator():
     table = nn.Embedding.from_pretrained(torch.zeros(3, 2), freeze=False, sparse=True)
     (table(torch.tensor([1])) * torch.tensor([1.0, 7.0])).sum().backward()

@@ -13,7 +13,10 @@ def factors(schedule, numbers):
     return [schedule.factor(Spent(n), Spent(n + 1)) for n in numbers]
 
 
-@pytest.mark.parametrize(("shape", "late"), [("linear", 0.25), ("cosine", 0.146), ("constant", 1)])
+@pytest.mark.parametrize(
+    ("shape", "late"),
+    [("linear", 0.25), ("cosine", 0.146), ("inverse-sqrt", 0.5), ("constant", 1)],
+)
 def test_the_rate_warms_up_and_decays(shape, late):
     rates = factors(Schedule(steps(1000), shape, 0.2), [0, 100, 200, 800, 999])
     assert rates[1:4] == pytest.approx([0.5, 1, late], abs=0.005)

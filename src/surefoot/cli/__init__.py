@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from surefoot import __version__
-from surefoot.cli import ckpt, inference, training
+from surefoot.cli import ckpt, fp16, inference, training, vocab
 from surefoot.errors import Stopped, SurefootError
 from surefoot.files import to_json
 from surefoot.processes import HelperFailed, on_stop_signal
@@ -26,6 +26,8 @@ app.command()(training.replay)
 app.command("eval")(inference.evaluate)
 app.command()(inference.predict)
 app.add_typer(ckpt.app, name="ckpt")
+app.add_typer(vocab.app, name="vocab")
+app.add_typer(fp16.app, name="fp16")
 
 
 def _show_version(asked: bool) -> None:

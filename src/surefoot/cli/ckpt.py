@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from surefoot.cli import options, weights
+from surefoot.cli import options, vocab, weights
 from surefoot.errors import InputError
 from surefoot.files import to_json
 from surefoot.report import folders
@@ -95,3 +95,4 @@ def backup(
 
 app.command()(weights.average)
 app.command()(weights.convert)
+app.command()(vocab.update_vocab)

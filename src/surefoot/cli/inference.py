@@ -23,6 +23,7 @@ def evaluate(
     task: options.OwnTask = None,
     device: options.Device = "auto",
     dtype: options.Dtype = "fp32",
+    beam: options.Beam = None,
     assignments: options.Set = None,
     as_json: options.Json = False,
 ) -> None:
@@ -30,9 +31,8 @@ def evaluate(
     from surefoot.report.terminal import Terminal
     from surefoot.tasks.saved import SavedModel
     from surefoot.training import scoring
-    from surefoot.training.config import parse_assignments
 
-    overrides = parse_assignments(assignments or ())
+    overrides = _overrides(assignments, beam)
     with Terminal() as terminal:
         result = scoring.evaluate(
             SavedModel.find(model, task), data, overrides, device, dtype, terminal
@@ -49,6 +49,8 @@ def predict(
     task: options.OwnTask = None,
     device: options.Device = "auto",
     dtype: options.Dtype = "fp32",
+    beam: options.Beam = None,
+    assignments: options.Set = None,
 ) -> None:
     """Print a line of JSON for each input, in order."""
     import orjson
@@ -57,7 +59,12 @@ def predict(
     from surefoot.tasks.saved import SavedModel
     from surefoot.training.predicting import Model
 
-    saved = SavedModel.find(model, task)
+    overrides = _overrides(assignments, beam)
+    for key in overrides:
+        if not key.startswith("options."):
+            raise InputError(f"predict has no use for {key}. It takes options.*.")
+    chosen = {key.removeprefix("options."): value for key, value in overrides.items()}
+    saved = SavedModel.find(model, task).with_options(chosen)
     loaded, path, bad = (
         Model(saved, device, dtype),
         STDIN if source in (None, Path("-")) else source,
@@ -76,6 +83,12 @@ def predict(
         sys.stdout.buffer.flush()
     if bad:
         raise InputError(f'Bad inputs: {bad:,}. Each has a line with "error" in its place.')
+
+
+def _overrides(assignments: list[str] | None, beam: int | None) -> dict[str, Any]:
+    from surefoot.training.config import parse_assignments
+
+    return parse_assignments(assignments or ()) | ({"options.beam": beam} if beam else {})
 
 
 def _results(model: Model, inputs: list[Any]) -> list[dict[str, Any] | BadExample]:

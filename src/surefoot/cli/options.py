@@ -6,7 +6,9 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 Config = Annotated[Path | None, Argument(metavar="[CONFIG.yaml]", help="A file of settings.")]
-Task = Annotated[str | None, Option(help="tagging, or module:factory for a task of your own.")]
+Task = Annotated[
+    str | None, Option(help="tagging, seq2seq, or module:factory for a task of your own.")
+]
 Train = Annotated[
     list[str] | None, Option(metavar="PATH", help="A file, folder or glob. Repeatable.")
 ]
@@ -26,6 +28,9 @@ Set = Annotated[
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
 
 Saved = Annotated[Path, Argument(metavar="MODEL", help="A run folder or a model folder.")]
-OwnTask = Annotated[str | None, Option(help="module:factory, if the model's task is your own.")]
+OwnTask = Annotated[
+    str | None, Option(help="module:factory for your own task; seq2seq for a Hugging Face name.")
+]
+Beam = Annotated[int | None, Option(min=1, help="1 is greedy. [default: the model's own]")]
 Device = Annotated[Literal["auto", "cpu", "cuda"], Option(help="Where the model runs.")]
 Dtype = Annotated[Literal["fp32", "bf16", "fp16"], Option(help="The precision of its arithmetic.")]

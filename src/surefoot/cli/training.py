@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 def demo(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where the corpus and run go.")],
     task: Annotated[str, typer.Option(help="The task to show.")] = "tagging",
-    rows: Annotated[int, typer.Option(min=20, help="Training examples to write.")] = 200_000,
+    rows: Annotated[int | None, typer.Option(min=20, help="Training examples to write.")] = None,
     as_json: options.Json = False,
 ) -> None:
     """Write a sample corpus and a config into DIR, then train on it."""

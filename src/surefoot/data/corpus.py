@@ -43,6 +43,8 @@ class Corpus:
     files: list[str] = field(repr=False)
     lowest_key: int = 0
     """Rows with a smaller key are held out, and never read."""
+    vocabulary: dict[str, Any] | None = field(default=None, repr=False)
+    """What the task turned its text into tokens with."""
 
     @classmethod
     def of(cls, entries: list[Entry]) -> "Corpus":

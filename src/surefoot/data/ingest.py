@@ -28,7 +28,11 @@ def ingest(
     """
     reader = make_reader()
     key = reader.cache_key()
-    names = {path: entry_name(key, file_identity(path)) for split in splits for path in split}
+
+    def name_of(path: Path) -> str:
+        return entry_name(key, *map(file_identity, [path, *reader.files_beside(path)]))
+
+    names = {path: name_of(path) for split in splits for path in split}
     found = {path: cache.find(name, str(path)) for path, name in names.items()}
     entries: dict[Path, Entry] = {path: entry for path, entry in found.items() if entry}
     missing = [path for path in names if path not in entries]
@@ -48,8 +52,8 @@ def ingest(
             if failure:
                 unreadable.append(failure)
                 continue
-            draft.finish(sha256(path))
-            if names[path] != entry_name(key, file_identity(path)):
+            draft.finish("+".join(map(sha256, [path, *reader.files_beside(path)])))
+            if names[path] != name_of(path):
                 raise InputError(f"{path} changed while it was read. Run again once it is written.")
             entries[path] = cache.publish(draft, names[path], str(path))
     if missing:
@@ -74,6 +78,8 @@ def _pieces(reader: Reader, paths: list[Path]) -> Iterator[_Piece]:
                 empty = False
                 yield path, chunk
         except UnreadableFile as failure:
+            if failure.path != path:  # one that is read beside it
+                failure = UnreadableFile(path, failure.line, str(failure))
             yield path, failure
         if empty:
             yield path, None

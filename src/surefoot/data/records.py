@@ -1,6 +1,7 @@
 """Files of records: JSON Lines and Parquet."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +53,22 @@ def parse_line(line: str) -> Record:
     if not isinstance(record, dict):
         raise BadExample("unreadable", "Not a JSON object. Write one {...} on each line.")
     return record
+
+
+def texts(record: Mapping[str, Any], field: str) -> list[str]:
+    """A field of one string or several. `a.b` is inside `a`, and `b` may be in `translation`."""
+    value = record.get(field)
+    for path in field.split("."), ["translation", field]:
+        if value is None:
+            value = reduce(lambda v, k: v.get(k) if isinstance(v, Mapping) else None, path, record)
+    if value is None:
+        has = ", ".join(name for name in record if record[name] is not None)
+        raise BadExample("missing-field", f'It has no "{field}". Name one of its fields: {has}.')
+    found = value if isinstance(value, list) else [value]
+    if not all(isinstance(one, str) for one in found):
+        message = f'"{field}" must be a string or a list of strings, not {value!r:.60}.'
+        raise BadExample("wrong-type", message)
+    return found
 
 
 def looks_like_json(start: str) -> bool:

@@ -62,12 +62,12 @@ def encoding_of(head: bytes, path: Path) -> str:
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[IO[str]]:
+def open_text(path: Path, newline: str | None = None) -> Iterator[IO[str]]:
     """Open a text file. Every line end reads as "\\n", and bad bytes wait for `check_decoded`."""
     with open_bytes(path) as file:
         encoding = encoding_of(file.read(1024), path)
         file.seek(0)
-        with decoding(path), io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
+        with decoding(path), io.TextIOWrapper(file, encoding, "surrogateescape", newline) as text:
             yield text
 
 
@@ -111,6 +111,17 @@ def chunks(path: Path, *, paragraphs: bool = False) -> Iterator[Chunk]:
             text = "".join(parts)
             yield Chunk(path, line, text)
             line += text.count("\n")
+
+
+def lines(path: Path) -> Iterator[str]:
+    """As `wc` counts them: a stray carriage return ends no line, unless the file has no others."""
+    with open_text(path, "") as file:
+        newline = "\n" if "\n" in file.read(CHUNK_CHARACTERS) else None
+    with open_text(path, newline) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARACTERS), ""), 1):
+            if len(line) == MAX_RECORD_CHARACTERS:
+                raise too_long(path, number, "line")
+            yield line.rstrip("\r\n").lstrip("\ufeff")  # `cat` leaves each file's byte-order mark
 
 
 def numbered_lines(text: str, first: int) -> Iterator[tuple[int, str]]:

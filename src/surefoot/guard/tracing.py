@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -35,9 +36,19 @@ class Trace(NamedTuple):
 
 
 def trace(runner: Runner, piece: Piece, scale: float) -> Trace:
-    recorder = _Recorder()
+    # A rehearsal would show the recorder its products before they are rounded.
+    with watching(runner.model, products=not runner.precision.mixed) as readings:
+        return Trace(runner.probe(piece, scale), readings)
+
+
+@contextmanager
+def watching(
+    model: nn.Module, products: bool = True, masks_from: float = math.inf
+) -> Iterator[dict[Key, Reading]]:
+    """Readings of the passes inside the block. A magnitude of `masks_from` or more is no peak."""
+    recorder = _Recorder(masks_from)
     with ExitStack() as stack:
-        for name, module in runner.model.named_modules():
+        for name, module in model.named_modules():
             if isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
                 continue
             enter, leave = partial(recorder.enter, name), partial(recorder.leave, name)
@@ -47,14 +58,15 @@ def trace(runner: Runner, piece: Piece, scale: float) -> Trace:
                 if parameter.requires_grad:
                     note = partial(recorder.note, name, "weight-gradient")
                     stack.enter_context(parameter.register_hook(note))
-        if not runner.precision.mixed:  # a rehearsal would show it the products before rounding
+        if products:
             stack.enter_context(recorder)
-        return Trace(runner.probe(piece, scale), recorder.readings)
+        yield recorder.readings
 
 
 class _Recorder(EagerMode):
-    def __init__(self) -> None:
+    def __init__(self, masks_from: float) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self._masks_from = masks_from
         self.readings: dict[Key, Reading] = {}
         self._calls: Counter[tuple[str, Place]] = Counter()
         self._running: list[str] = []
@@ -75,9 +87,9 @@ class _Recorder(EagerMode):
         for tensor in _floats(nest):
             values = (tensor._values() if tensor.is_sparse else tensor).detach()
             if values.numel():
-                finite = values.isfinite()
-                peak = max(peak, float(values.abs().where(finite, 0).max()))
-                not_finite += values.numel() - int(finite.count_nonzero())
+                sizes = values.abs()
+                peak = max(peak, float(sizes.where(sizes < self._masks_from, 0).max()))
+                not_finite += values.numel() - int(values.isfinite().count_nonzero())
         self.readings[Key(name, place, self._calls[name, place])] = Reading(peak, not_finite)
         self._calls[name, place] += 1
 

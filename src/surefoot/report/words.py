@@ -38,6 +38,8 @@ def progress(entry: Event, unit: str) -> str:
     losses = {} if entry["loss"] is None else {"loss": entry["loss"], **entry["parts"]}
     figures = [f"{name} {value:.4g}" for name, value in losses.items()]
     figures += [f"scale {entry['loss_scale']:,.0f}"] * (entry["loss_scale"] != 1)
+    if "sampling_probability" in entry:
+        figures.append(f"sampling {entry['sampling_probability']:.2f}")
     figures += [f"{entry[key]:,} {key}" for key in ("skipped", "excluded") if entry[key]]
     return (
         f"step {entry['step']:,}  {'  '.join(figures)}  {entry['rate']:,.0f} {unit}/s  "
@@ -68,11 +70,18 @@ def table(entries: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
+def truncation(result: dict[str, Any]) -> list[str]:
+    cut = {k.removeprefix("truncated_")[:-1]: v for k, v in result.items() if "truncated_" in k}
+    said = " and ".join(counted(count, side) for side, count in cut.items() if count)
+    return [f"Cut to the length limit: {said}."] if said else []
+
+
 def evaluation(result: dict[str, Any]) -> str:
     lines = [
         f"{counted(result['examples'], 'example')}, {result['excluded']:,} left out",
         scores(result),
     ]
+    lines += truncation(result)
     lines += ["\n" + table(rows) for rows in result.values() if isinstance(rows, dict) and rows]
     return "\n".join(lines)
 
@@ -88,6 +97,7 @@ def summary(result: dict[str, Any]) -> str:
             f"\nThe best model is from step {result['best']['step']:,}. "
             f"On {counted(result['dev']['examples'], 'dev example')}: {scores(result['dev'])}"
         )
+        text += "".join(f"\n{line}" for line in truncation(result["dev"]))
     if result["excluded"]:
         text += f"\n{counted(result['excluded'], 'row')} left out: see quarantine.jsonl."
     if result["incidents"]:

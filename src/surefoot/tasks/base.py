@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,12 +15,16 @@ from pyarrow import compute
 from surefoot.data import records, stream
 from surefoot.data.corpus import Corpus
 from surefoot.data.rows import check_all
+from surefoot.data.sources import expand
 from surefoot.errors import InputError
+from surefoot.events import Event
 from surefoot.files import sha256
-from surefoot.protocols import Chunk, Example, Loss, Parsed
+from surefoot.protocols import Chunk, Example, Loss, Parsed, Reader
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
+
+    from surefoot.tasks.vocab.remap import Remap
 
 WEIGHTS = "model.safetensors"
 Spec = dict[str, Any]
@@ -46,6 +50,8 @@ class Task(ABC):
     """A field of strings, or of lists of them, to count into `Corpus.labels`."""
     file_suffixes: tuple[str, ...] = records.SUFFIXES
     """The files to take from a folder."""
+    units_to_score: float | None = None
+    """The size of a batch in evaluation, for a task whose examples are costly."""
 
     @abstractmethod
     def check(self, record: dict[str, Any]) -> Example:
@@ -78,6 +84,18 @@ class Task(ABC):
     def defaults(self, train: Corpus) -> dict[str, Any]:
         """Values for settings that the user leaves unset, such as {"optim.lr": 0.01}."""
         return {}
+
+    def adapt(self, model: Any, spec: Spec, train: Corpus, dtype: str) -> tuple[Spec, list[Event]]:
+        """Fit the model to its data and precision at each start. Returns the spec, and notices."""
+        return spec, []
+
+    def before_step(self, model: Any, progress: float) -> dict[str, float]:
+        """Set what changes as `progress` goes from 0 to 1. The result is logged."""
+        return {}
+
+    def during_training(self) -> Task:
+        """What evaluates before the last time. It may leave out costly scores, but for `metric`."""
+        return self
 
     def units_per_worker(self) -> float | None:
         """The least share of a batch that pays for a process. None: use threads, not processes."""
@@ -115,6 +133,29 @@ class Task(ABC):
         model = self.build(spec)
         load_model(model, folder / WEIGHTS)
         return model
+
+    def describe_pretrained(self, name: str) -> Spec | None:
+        """The spec with which `load` opens a model that Surefoot has not trained, if it can."""
+        return None
+
+    def vocabulary(self, train: list[Path], earlier: Spec | None) -> Spec | None:
+        """How a new run turns text into tokens, as JSON. `earlier` is that of `--init-from`."""
+        return None
+
+    def change_vocabulary(self, model: Any, spec: Spec, file: Path, mode: str) -> Remap:
+        """Give the model the tokens of `file`, to `merge` with its own or to `replace` them."""
+        raise InputError(f"A {type(self).__name__} model has no vocabulary to update.")
+
+    def reader(self, vocabulary: Spec | None, model: Path | None) -> Reader:
+        """What fills the cache. `model` is a model folder with that vocabulary, if there is one."""
+        return self
+
+    def find_files(self, patterns: Iterable[str]) -> list[Path]:
+        return expand(patterns, self.file_suffixes)
+
+    def files_beside(self, path: Path) -> list[Path]:
+        """Those that are read with it."""
+        return []
 
     def split_file(self, path: Path) -> Iterator[Chunk]:
         """Cut a file into chunks, which `read_chunk` then takes in parallel."""

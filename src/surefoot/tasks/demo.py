@@ -1,10 +1,13 @@
 """A sample corpus and config, made without a download."""
 
 import json
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from surefoot.errors import InputError, did_you_mean
 from surefoot.files import replacing
+from surefoot.tasks.seq2seq.sentences import pairs
 from surefoot.tasks.tagging.addresses import addresses, as_record
 
 _CONFIG = """\
@@ -17,15 +20,35 @@ data:
 """
 
 
-def write_demo(folder: Path, task: str, rows: int) -> Path:
+class _Demo(NamedTuple):
+    rows: int
+    records: Callable[[int, str, int], Iterable[dict[str, Any]]]
+    """From a count, a split and a seed."""
+    text: str
+    settings: str = ""
+
+
+_DEMOS = {
+    "tagging": _Demo(200_000, lambda *which: map(as_record, addresses(*which)), "text"),
+    "seq2seq": _Demo(
+        5000,
+        lambda count, split, seed: pairs(count, 2 * seed + (split == "dev")),
+        "source",
+        "train:\n  epochs: 5\n",
+    ),
+}
+
+
+def write_demo(folder: Path, task: str, rows: int | None) -> Path:
     """Returns the config. Files that are there stay, so that the same command resumes."""
-    if task != "tagging":
-        raise InputError(f"There is no demo of {task!r}. {did_you_mean(task, ['tagging'])}")
-    config, text = folder / "config.yaml", _CONFIG.format(task=task, rows=rows)
+    if not (demo := _DEMOS.get(task)):
+        raise InputError(f"There is no demo of {task!r}. {did_you_mean(task, _DEMOS)}")
+    rows = rows or demo.rows
+    config, text = folder / "config.yaml", _CONFIG.format(task=task, rows=rows) + demo.settings
     files = {
-        "train.jsonl": (json.dumps(as_record(one)) for one in addresses(rows, "train")),
-        "dev.jsonl": (json.dumps(as_record(one)) for one in addresses(rows // 10, "dev")),
-        "new.txt": (as_record(one)["text"] for one in addresses(3, "dev", seed=1)),
+        "train.jsonl": map(json.dumps, demo.records(rows, "train", 0)),
+        "dev.jsonl": map(json.dumps, demo.records(rows // 10, "dev", 0)),
+        "new.txt": (one[demo.text] for one in demo.records(3, "dev", 1)),
     }
     ours = config.exists() and config.read_bytes().startswith(text.partition("\n")[0].encode())
     taken = [name for name in (config.name, *files) if (folder / name).exists()]

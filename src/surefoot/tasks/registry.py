@@ -16,9 +16,13 @@ from pydantic import ValidationError, validate_call
 
 from surefoot.data.cache import default_folder, entry_name
 from surefoot.errors import InputError, did_you_mean
-from surefoot.tasks.base import Task
+from surefoot.protocols import Reader
+from surefoot.tasks.base import Spec, Task
 
-BUILT_IN = {"tagging": "surefoot.tasks.tagging.task:Tagging"}
+BUILT_IN = {
+    "tagging": "surefoot.tasks.tagging.task:Tagging",
+    "seq2seq": "surefoot.tasks.seq2seq.task:Seq2Seq",
+}
 _SETTING_OF = {"model": "model.name", "dropout": "model.dropout"}
 
 
@@ -37,6 +41,18 @@ class Recipe:
         parameters = inspect.signature(_factory(self.name)).parameters.values()
         plain = (p for p in parameters if type(p.default) in (bool, int, float, str))
         return {_setting(parameter.name): parameter.default for parameter in plain}
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A recipe, with all else that a helper needs to read files as a run or a model does."""
+
+    recipe: Recipe
+    vocabulary: Spec | None
+    model: Path | None
+
+    def __call__(self) -> Reader:
+        return self.recipe.create().reader(self.vocabulary, self.model)
 
 
 def remember(name: str) -> None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +22,7 @@ from surefoot.files import (
     writing_tensors,
 )
 from surefoot.tasks.base import Spec
-from surefoot.tasks.registry import Recipe, trusted
+from surefoot.tasks.registry import BUILT_IN, Recipe, trusted
 
 if TYPE_CHECKING:
     from torch import nn
@@ -38,9 +39,11 @@ class SavedModel:
 
     @classmethod
     def find(cls, path: Path, task: str | None = None) -> SavedModel:
-        """Open a model folder, or the one in a run."""
+        """Open a model folder, the one in a run, or a pretrained model that a task can use."""
         folder = path if (path / ABOUT).exists() else path / "model"
         if not (folder / ABOUT).exists():
+            if pretrained := cls._pretrained(path, task):
+                return pretrained
             raise InputError(
                 f"{path} holds no model. Name a run folder that has been evaluated at least once, "
                 f"or a folder with {ABOUT}."
@@ -49,6 +52,20 @@ class SavedModel:
             case {"task": str(name), "arguments": dict(arguments), "spec": dict(spec)}:
                 return cls(folder, Recipe(trusted(name, task, path), arguments), spec)
         raise InputError(f"{folder / ABOUT} is damaged. Restore it from a copy.")
+
+    @classmethod
+    def _pretrained(cls, path: Path, task: str | None) -> SavedModel | None:
+        """Only with a `task` is a path that does not exist taken for a Hugging Face name."""
+        if not (path / "config.json").is_file() and (path.exists() or not task):
+            return None
+        name = os.path.abspath(path) if path.exists() else path.as_posix()
+        for candidate in [task] if task else BUILT_IN:
+            if spec := Recipe(candidate, {}).create().describe_pretrained(name):
+                return cls(Path(name), Recipe(candidate, {"model": name}), spec)
+        return None
+
+    def with_options(self, options: Mapping[str, Any]) -> SavedModel:
+        return replace(self, recipe=Recipe(self.recipe.name, {**self.recipe.arguments, **options}))
 
     def load(self) -> nn.Module:
         try:

@@ -12,9 +12,9 @@ from surefoot.errors import InputError
 from surefoot.events import Listener
 from surefoot.processes import Crew, Deferred
 from surefoot.training.folder import RunFolder
-from surefoot.training.inputs import Inputs, open_cache
+from surefoot.training.inputs import open_cache
 from surefoot.training.job import remarks, run_folder
-from surefoot.training.resume import take_up
+from surefoot.training.resume import read_inputs, take_up
 from surefoot.training.settings import Settings
 
 _REHEARSE = Deferred("surefoot.training.worker", "rehearse")
@@ -24,8 +24,9 @@ def check(
     given: Settings, fresh: bool, on_problem: Callable[[Problem], None], listener: Listener
 ) -> dict[str, Any]:
     """Problems stream through `on_problem`, since there can be millions. Returns the verdict."""
+    folder, fresh = RunFolder(run_folder(given)), fresh or not given.out
     with open_cache(given, listener) as cache:
-        inputs = Inputs.of_run(given, cache)
+        inputs = read_inputs(folder, given, cache, fresh)
         problems = inputs.problems()
         train, dev = inputs.splits["train"], inputs.splits.get("dev")
         if dev and train.examples:
@@ -44,11 +45,10 @@ def check(
 
         obstacles, notes = list(inputs.obstacles(given.guard.max_bad_fraction)), []
         try:
-            folder = RunFolder(run_folder(given))
             if given.out:
                 folder.check_usable()
             if not obstacles:
-                job, _ = take_up(folder, given, inputs, cache, fresh or not given.out)
+                job, _ = take_up(folder, given, inputs, cache, fresh)
                 notes = [remark["message"] for remark in remarks(job, inputs)]
                 with Crew(1, machine.cores()) as crew:
                     events, diagnosis = next(crew.map(_REHEARSE, [job]))

@@ -88,10 +88,13 @@ class Scorer:
     def _count(self, rows: pa.Table, dtype: str) -> Mapping[str, float] | None:
         """None if memory ran out."""
         try:
-            with torch.no_grad(), allocation.within(self.memory_limit):
+            with (
+                torch.no_grad(),
+                allocation.within(self.memory_limit),
+                precision(self.device, dtype),
+            ):
                 batch = to_device(self.task.collate(self.model, rows), self.device)
-                with precision(self.device, dtype):
-                    return self.task.count(self.model, batch)
+                return self.task.count(self.model, batch)
         except Exception as error:
             if not allocation.is_allocation_failure(error):
                 raise

@@ -112,7 +112,13 @@ class RunFolder:
         values = {k: v for k, v in settings.flat().items() if not k.startswith(MAY_CHANGE)}
         earlier = self.record()
         chosen = earlier["chosen"] if earlier else sorted(given.chosen().keys() & values.keys())
-        record = {"settings": values, "chosen": chosen, "data": fingerprints(inputs)}
+        record: dict[str, Any] = {
+            "settings": values,
+            "chosen": chosen,
+            "data": fingerprints(inputs),
+        }
+        if vocabulary := inputs.splits["train"].vocabulary:
+            record["vocabulary"] = vocabulary
         write_json(self.path / RECORD, {"format": FORMAT, **record})
         with replacing(self.path / "config.yaml") as file:
             yaml.safe_dump(_portable(settings, given), file, sort_keys=False, allow_unicode=True)

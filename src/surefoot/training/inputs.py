@@ -1,7 +1,7 @@
 """A run's data: read once, and judged as a whole."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
@@ -9,13 +9,12 @@ from surefoot import machine
 from surefoot.data.cache import Cache
 from surefoot.data.corpus import Corpus, Problem, problem
 from surefoot.data.ingest import ingest
-from surefoot.data.sources import expand
 from surefoot.data.text import UnreadableFile
 from surefoot.errors import InputError
 from surefoot.events import Listener, describe, notice
 from surefoot.protocols import Rejected
 from surefoot.quantities import as_bytes
-from surefoot.tasks.registry import Recipe
+from surefoot.tasks.registry import Reading, Recipe
 from surefoot.training.settings import Settings
 
 
@@ -35,11 +34,15 @@ class Inputs:
 
     @classmethod
     def read(
-        cls, recipe: Recipe, patterns: dict[str, list[str]], cache: Cache, workers: int | None
+        cls,
+        recipe: Recipe,
+        patterns: dict[str, list[str]],
+        cache: Cache,
+        workers: int | None,
+        how: Callable[[list[Path]], Reading],
     ) -> "Inputs":
-        files = {
-            split: expand(some, recipe.create().file_suffixes) for split, some in patterns.items()
-        }
+        """`how` is given the training files, since a vocabulary may be built from them."""
+        files = {split: recipe.create().find_files(some) for split, some in patterns.items()}
         if shared := {f.resolve() for f in files.get("dev", ())}:
             apart = [file for file in files["train"] if file.resolve() not in shared]
             if count := len(files["train"]) - len(apart):
@@ -49,20 +52,23 @@ class Inputs:
                 message = f"Training files that are dev files too: {count:,}. They {what}."
                 cache.listener(notice("dev-among-train", message))
             files["train"] = apart or files["train"]
-        workers = workers or machine.processes()
-        corpora, failures = ingest(list(files.values()), recipe.create, cache, workers)
+        workers, reading = workers or machine.processes(), how(files.get("train", []))
+        corpora, failures = ingest(list(files.values()), reading, cache, workers)
+        corpora = [replace(corpus, vocabulary=reading.vocabulary) for corpus in corpora]
         unreadable = {split: [f for f in failures if f.path in files[split]] for split in files}
         return cls(dict(zip(files, corpora, strict=True)), unreadable)
 
     @classmethod
-    def of_run(cls, settings: Settings, cache: Cache) -> "Inputs":
+    def of_run(
+        cls, settings: Settings, cache: Cache, how: Callable[[list[Path]], Reading]
+    ) -> "Inputs":
         if not settings.data.train:
             raise InputError("No training data. Give --train PATH, or data.train in the config.")
         patterns = {"train": settings.data.train}
         if settings.data.dev:
             patterns["dev"] = settings.data.dev
         workers = settings.parallel.workers or machine.processes(memory_limit(settings))
-        return cls.read(settings.recipe, patterns, cache, workers)
+        return cls.read(settings.recipe, patterns, cache, workers, how)
 
     @property
     def rejected(self) -> int:

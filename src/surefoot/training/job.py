@@ -61,7 +61,7 @@ def make_job(given: Settings, inputs: Inputs, cache: Cache, kept: dict[str, Any]
     train, dev = inputs.splits["train"], inputs.splits.get("dev")
     if dev is None:
         train, dev = hold_out(train, task, cache)
-    mix, chosen = Mix.of(given.data, train, task.file_suffixes), set(given.chosen())
+    mix, chosen = Mix.of(given.data, train, task), set(given.chosen())
     if chosen.intersection(BUDGETS):
         chosen.update(BUDGETS)
     defaults = _FALLBACKS | given.recipe.defaults() | task.defaults(mix.as_corpus()) | kept

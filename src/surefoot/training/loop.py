@@ -13,7 +13,7 @@ from surefoot.data.plan import Batch, Position
 from surefoot.errors import InputError, did_you_mean
 from surefoot.events import Listener, event
 from surefoot.guard.host import OutOfRemedies
-from surefoot.tasks.base import lower_is_better
+from surefoot.tasks.base import Task, lower_is_better
 from surefoot.training.failures import Failures
 from surefoot.training.job import Job
 from surefoot.training.meter import Meter
@@ -78,6 +78,7 @@ class Loop:
         elapsed = time.perf_counter() - self._clock - state.seconds if self.group.leads else 0
         rows = self.learner.examples(batch.pool, batch.members)
         self._failures.watch(state.step + 1, rows)
+        scheduled = self.task.before_step(self.learner.model, before)
         outcome, (stops, elapsed) = self.learner.train_on(
             rows, factor, [self.stop_requested(), elapsed]
         )
@@ -98,13 +99,13 @@ class Loop:
                 factor * self.learner.optimizer.peaks[0] * self.learner.kit.updater.lowering.share
             )
             figures["micro_batch"] = min(self.learner.micro_batch, self.plan.batch_size)
-            self.emit(event("progress", epoch=self.spent().epochs, lr=rate, **figures))
+            self.emit(event("progress", epoch=self.spent().epochs, lr=rate, **figures, **scheduled))
 
     def _evaluate(self) -> None:
         state, started = self.state, time.perf_counter()
         self.group.follow_leader(self.learner.model.buffers())
         self.learner.verify()
-        scores = self.score(self.learner.model, self.job.dev_sample)
+        scores = self.score(self.task.during_training(), self.learner.model, self.job.dev_sample)
         self._clock += time.perf_counter() - started
         if scores is None:
             return
@@ -129,12 +130,12 @@ class Loop:
         change: float = scores[metric] - self.state.best["score"]
         return -change if lower_is_better(self.task) else change
 
-    def score(self, model: nn.Module, corpus: Corpus) -> dict[str, Any] | None:
+    def score(self, task: Task, model: nn.Module, corpus: Corpus) -> dict[str, Any] | None:
         """None if a stop was requested meanwhile."""
         while True:
             try:
                 with self.learner.as_evaluated() if model is self.learner.model else nullcontext():
-                    scores = self._validator.score(model, corpus)
+                    scores = self._validator.score(task, model, corpus)
             except DevFails as error:
                 if model is self.learner.model and not self.learner.model_is_sound():
                     continue  # it has been rolled back

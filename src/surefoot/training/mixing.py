@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from surefoot.data.corpus import Corpus
-from surefoot.data.sources import expand
 from surefoot.errors import InputError
+from surefoot.tasks.base import Task
 from surefoot.training.settings import Data
 
 
@@ -19,7 +19,7 @@ class Mix:
     names: Sequence[str] = ()
 
     @classmethod
-    def of(cls, data: Data, train: Corpus, suffixes: tuple[str, ...]) -> "Mix":
+    def of(cls, data: Data, train: Corpus, task: Task) -> "Mix":
         if not data.weights:
             return cls(train)
         if len(data.weights) != len(data.train):
@@ -30,7 +30,7 @@ class Mix:
         unclaimed = {Path(file).resolve(): number for number, file in enumerate(train.files)}
         parts = []
         for name, weight in zip(data.train, data.weights, strict=True):
-            files = [file.resolve() for file in expand([name], suffixes)]
+            files = [file.resolve() for file in task.find_files([name])]
             corpus = train.part([unclaimed.pop(file) for file in files if file in unclaimed])
             if not corpus.examples:
                 raise InputError(

@@ -1,4 +1,4 @@
-"""The optimizer of a run: AdamW with row-wise Adagrad for sparse tables, or SGD for everything.
+"""The optimizer of a run: AdamW or Adafactor with row-wise Adagrad for sparse tables, or SGD.
 
 It calls torch's functional AdamW. Making a `torch.optim.Optimizer` would import the compiler,
 which costs each worker 70 MB and over a second.
@@ -14,6 +14,7 @@ from torch.optim.adamw import adamw
 
 from surefoot.kernels import kernel
 from surefoot.sparse import coalesce, compiled_for, tables_of
+from surefoot.training import adafactor
 from surefoot.training.settings import Optim
 
 
@@ -23,6 +24,7 @@ class Optimizer:
     def __init__(self, model: nn.Module, settings: Optim) -> None:
         assert settings.lr and settings.sparse_lr and settings.sparse_eps
         self._sgd, self._decay = settings.name == "sgd", settings.weight_decay
+        self._factored = settings.name == "adafactor"
         self.peaks = [settings.lr, settings.lr if self._sgd else settings.sparse_lr]
         self._eps, tables = settings.sparse_eps, tables_of(model)
         self._named = {name: p for name, p in model.named_parameters() if p.requires_grad}
@@ -34,12 +36,8 @@ class Optimizer:
         self.state: dict[Tensor, dict[str, Tensor]] = {}
         if not self._sgd:
             self.state |= {table: {"squares": table.new_zeros(len(table))} for table in sparse}
-            for parameter in dense:
-                self.state[parameter] = {
-                    "exp_avg": torch.zeros_like(parameter),
-                    "exp_avg_sq": torch.zeros_like(parameter),
-                    "step": torch.zeros((), device=parameter.device),
-                }
+            new_state = adafactor.new_state if self._factored else _moments
+            self.state |= {parameter: new_state(parameter) for parameter in dense}
 
     def set_rate(self, factor: float) -> None:
         """As a share of the peak."""
@@ -56,8 +54,9 @@ class Optimizer:
                 if parameter.grad is not None:
                     parameter.add_(parameter.grad, alpha=-dense["lr"])
         else:
-            self._adamw([p for p in dense["params"] if p.dim() > 1], dense["lr"], self._decay)
-            self._adamw([p for p in dense["params"] if p.dim() <= 1], dense["lr"], 0.0)
+            update = self._adafactor if self._factored else self._adamw
+            update([p for p in dense["params"] if p.dim() > 1], dense["lr"], self._decay)
+            update([p for p in dense["params"] if p.dim() <= 1], dense["lr"], 0.0)
             for table in sparse["params"]:
                 self._adagrad(table, sparse["lr"])
         for parameter in self._named.values():
@@ -71,6 +70,10 @@ class Optimizer:
         for name, state in self.state_dict().items():
             for key, tensor in state.items():
                 tensor.copy_(stored[name][key])
+
+    def _adafactor(self, parameters: list[Tensor], lr: float, weight_decay: float) -> None:
+        for parameter in parameters:
+            adafactor.update(parameter, self.state[parameter], lr, weight_decay)
 
     def _adamw(self, parameters: list[Tensor], lr: float, weight_decay: float) -> None:
         used = [parameter for parameter in parameters if parameter.grad is not None]
@@ -104,6 +107,11 @@ class Optimizer:
             squares.index_add_(0, rows, values.square().mean(1))
             rates = lr / (squares[rows].sqrt() + self._eps)
             table.index_add_(0, rows, values * rates[:, None], alpha=-1)
+
+
+def _moments(parameter: Tensor) -> dict[str, Tensor]:
+    moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+    return moments | {"step": torch.zeros((), device=parameter.device)}
 
 
 @kernel

@@ -47,7 +47,9 @@ def set_up(device: str, rank: int) -> torch.device:
 def prepare(job: Job, group: Group, emit: Listener) -> Prepared:
     store, step = Store(job.folder / "checkpoints"), job.resume_from
     spec, model, remarks = _build(job, store)
-    learner, state = Learner(job, model.to(group.device), group), State.new(job.settings)
+    task, dtype = job.settings.recipe.create(), job.settings.precision.dtype
+    spec, notices = task.adapt(model.to(group.device), spec, job.train, dtype)
+    learner, state = Learner(job, model, group), State.new(job.settings)
     if step is not None:
         model.load_state_dict(store.load(step, "model"))
         learner.optimizer.load_state_dict(store.load(step, "optimizer"))
@@ -64,7 +66,7 @@ def prepare(job: Job, group: Group, emit: Listener) -> Prepared:
     learner.kit.cut.ceiling = min(learner.kit.cut.ceiling, job.ceiling)
     # Before any limit is set: a first pass loads code, which cannot survive a failed allocation.
     rows = job.dev.sample(1)
-    Scorer(learner.task, model, group.device).run(iter([rows.slice(sizes(rows).argmin(), 1)]))
+    Scorer(task, model, group.device).run(iter([rows.slice(sizes(rows).argmin(), 1)]))
     allocation.recover()
     allocation.trim()
     learner.kit.runner.memory_limit = _share_of_memory(job, group)
@@ -73,7 +75,7 @@ def prepare(job: Job, group: Group, emit: Listener) -> Prepared:
     allocation.trim()
     best_model = SavedModel(job.folder / "model", job.settings.recipe, spec)
     saver = Saver(job, learner, state, best_model, emit)
-    return Prepared(learner, state, saver, remarks + saver.check_room())
+    return Prepared(learner, state, saver, remarks + notices + saver.check_room())
 
 
 def _build(job: Job, store: Store) -> tuple[Spec, nn.Module, list[Event]]:

@@ -17,8 +17,8 @@ def _position(loop: Loop) -> None:
     if state.layout not in ("", plan.layout):
         state.position = plan.nearest(state.position)
         message = (
-            "New code reads the same files into other batches. The rest of this epoch may repeat "
-            "some examples and skip others."
+            "New code, or a new vocabulary, reads the same files into other batches. The rest of "
+            "this epoch may repeat some examples and skip others."
         )
         loop.emit(incident("batches-changed", message, step=state.step))
     state.layout = plan.layout

@@ -2,17 +2,35 @@
 
 import json
 import os
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from surefoot.data.cache import Cache
 from surefoot.errors import InputError
+from surefoot.tasks.registry import Reading
 from surefoot.training.folder import RunFolder, fingerprints
 from surefoot.training.inputs import Inputs
 from surefoot.training.job import Job, make_job
 from surefoot.training.settings import Settings
-from surefoot.training.warm_start import inherited
+from surefoot.training.warm_start import earlier_model, inherited
+
+
+def read_inputs(folder: RunFolder, given: Settings, cache: Cache, fresh: bool) -> Inputs:
+    """With the vocabulary of the run that is resumed, or else a new one."""
+
+    def how(train: list[Path]) -> Reading:
+        with suppress(InputError):  # `take_up` says what is wrong with the folder
+            if not fresh and (record := folder.record()):
+                model = folder.model if folder.model.exists() else None
+                return Reading(given.recipe, record.get("vocabulary"), model)
+        earlier = earlier_model(given)
+        its_own = earlier.spec.get("vocabulary") if earlier else None
+        vocabulary = given.recipe.create().vocabulary(train, its_own)
+        return Reading(given.recipe, vocabulary, earlier.folder if earlier else None)
+
+    return Inputs.of_run(given, cache, how)
 
 
 def take_up(

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+_WITHOUT_WARMUP = 0.01
+
 
 class Spent(NamedTuple):
     """A point in a run, or with infinities a budget."""
@@ -35,6 +37,8 @@ class Schedule:
         progress = (self.progress(before) + self.progress(after)) / 2
         if progress < self.warmup:
             return self.first + (1 - self.first) * progress / self.warmup
+        if self.shape == "inverse-sqrt":  # it falls from where a warm-up would end, and not to 0
+            return min(1, math.sqrt((self.warmup or _WITHOUT_WARMUP) / progress))
         decayed = (progress - self.warmup) / (1 - self.warmup)
         shapes = {"linear": 1 - decayed, "cosine": (1 + math.cos(math.pi * decayed)) / 2}
         return shapes.get(self.shape, 1.0)

@@ -1,7 +1,6 @@
 """`eval`: a saved model's scores on some files, from all cores."""
 
 from collections import Counter
-from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -11,7 +10,7 @@ from surefoot.errors import GaveUp, InputError
 from surefoot.events import Listener, describe, notice
 from surefoot.processes import Crew, Deferred
 from surefoot.tasks.base import all_scores, device_for
-from surefoot.tasks.registry import Recipe
+from surefoot.tasks.registry import Reading
 from surefoot.tasks.saved import SavedModel
 from surefoot.training.config import read_settings
 from surefoot.training.inputs import Inputs, open_cache
@@ -35,12 +34,12 @@ def evaluate(
     for key in overrides:
         if not key.startswith(("data.cache_", "options.")):
             raise InputError(f"eval has no use for {key}. It takes data.cache_* and options.*.")
-    recipe = Recipe(saved.recipe.name, {**saved.recipe.arguments, **settings.options})
-    saved = replace(saved, recipe=recipe)
+    saved = saved.with_options(settings.options)
+    reading = Reading(saved.recipe, saved.spec.get("vocabulary"), saved.folder)
     task = saved.recipe.create()
     device = device_for(task, device)
     with open_cache(settings, listener) as cache:
-        inputs = Inputs.read(saved.recipe, {"eval": patterns}, cache, None)
+        inputs = Inputs.read(saved.recipe, {"eval": patterns}, cache, None, lambda _: reading)
         inputs.require_usable(max_bad_fraction=1)
         for problem in islice(inputs.problems(), _ROWS_SHOWN):
             listener(notice("bad-rows", f"Left out: {describe(problem)}"))

@@ -90,22 +90,22 @@ class Batch(Section):
 
 
 class Optim(Section):
-    name: Literal["adamw", "sgd"] = "adamw"
-    """`adamw` leaves sparse tables to row-wise Adagrad. `sgd` serves every parameter."""
+    name: Literal["adamw", "adafactor", "sgd"] = "adamw"
+    """`adamw` and `adafactor` leave sparse tables to row-wise Adagrad. `sgd` serves all."""
     lr: Positive | None = None
     """The peak learning rate."""
     sparse_lr: Positive | None = None
     """The peak rate of row-wise Adagrad."""
     sparse_eps: Positive | None = None
     """Row-wise Adagrad's epsilon. Gradients well below it move a row only a little."""
-    schedule: Literal["linear", "cosine", "constant"] = "linear"
-    """How the rate falls to zero between the warm-up and the end of the budget."""
+    schedule: Literal["linear", "cosine", "inverse-sqrt", "constant"] = "linear"
+    """After the warm-up: `linear` or `cosine` to zero, `inverse-sqrt`, or `constant`."""
     warmup: Annotated[float, Field(ge=0, lt=1)] | None = None
     """The share of the budget over which the rate rises."""
     clip_norm: Annotated[float, Field(ge=0)] = 1.0
     """The largest gradient norm. 0 turns clipping off."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.01
-    """AdamW's, on dense matrices."""
+    """On dense matrices, and not under `sgd`."""
 
 
 class Precision(Section):
@@ -169,7 +169,7 @@ class Parallel(Section):
 
 class Settings(Section):
     task: str = "tagging"
-    """`tagging`, or `module:factory` (`--task`)."""
+    """`tagging`, `seq2seq`, or `module:factory` (`--task`)."""
     out: str | None = None
     """The run folder (`--out`). By default `runs/<task>`."""
     seed: Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_not_a_flag)] = 0

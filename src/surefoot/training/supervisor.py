@@ -20,7 +20,7 @@ from surefoot.training.folder import FORMAT, RunFolder
 from surefoot.training.inputs import Inputs, open_cache
 from surefoot.training.job import BUDGETS, Job, remarks, run_folder
 from surefoot.training.restarts import Restarts
-from surefoot.training.resume import take_up
+from surefoot.training.resume import read_inputs, take_up
 from surefoot.training.settings import Settings
 
 _WORKER = Deferred("surefoot.training.worker", "train")
@@ -70,7 +70,7 @@ class _Supervisor:
         folder, given = self._folder, self._given
         folder.check_usable()
         with open_cache(given, self._listener) as cache:
-            self._inputs = Inputs.of_run(given, cache)
+            self._inputs = read_inputs(folder, given, cache, self._fresh)
             self._inputs.require_usable(given.guard.max_bad_fraction)
             with folder.locked():
                 self._job, damaged = take_up(folder, given, self._inputs, cache, self._fresh)

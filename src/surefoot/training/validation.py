@@ -13,7 +13,7 @@ from surefoot.data.corpus import Corpus
 from surefoot.data.rows import RowId
 from surefoot.events import Listener, incident, place
 from surefoot.guard.host import OutOfRemedies
-from surefoot.tasks.base import all_scores
+from surefoot.tasks.base import Task, all_scores
 from surefoot.training.evaluation import Scorer, batches_of
 from surefoot.training.settings import Settings
 from surefoot.training.state import State
@@ -38,10 +38,10 @@ class Validator:
         self._settings, self._learner, self._state = settings, learner, state
         self._emit, self._stop_requested = emit, stop_requested
 
-    def score(self, model: nn.Module, corpus: Corpus) -> dict[str, Any] | None:
+    def score(self, task: Task, model: nn.Module, corpus: Corpus) -> dict[str, Any] | None:
         """None if a stop was requested meanwhile. It runs in fp32, as the saved model does."""
-        learner, task, group = self._learner, self._learner.task, self._learner.group
-        limit: float | None = learner.micro_batch
+        learner, group = self._learner, self._learner.group
+        limit: float | None = min(learner.micro_batch, task.units_to_score or math.inf)
         if limit == math.inf:
             limit = None if task.units_per_worker() else self._settings.batch.size
         expected = self._settings.guard.max_bad_fraction * corpus.examples

@@ -27,7 +27,7 @@ _FINDINGS = {
 
 def inherited(given: Settings) -> dict[str, Any]:
     """Settings that default to the earlier model's."""
-    earlier = _earlier_model(given)
+    earlier = earlier_model(given)
     name = earlier and earlier.recipe.arguments.get("model")
     return {"model.name": name} if name else {}
 
@@ -35,7 +35,7 @@ def inherited(given: Settings) -> dict[str, Any]:
 def build(settings: Settings, spec: Spec) -> tuple[Spec, nn.Module, list[Event]]:
     """The spec, the model, and what to tell the user."""
     path, task = Path(settings.model.init_from or ""), settings.recipe.create()
-    earlier = _earlier_model(settings)
+    earlier = earlier_model(settings)
     weights: Mapping[str, Tensor]
     old: Spec | None
     if earlier and earlier.folder in (path, path / "model"):  # only the task knows its files
@@ -66,7 +66,7 @@ def build(settings: Settings, spec: Spec) -> tuple[Spec, nn.Module, list[Event]]
     return spec, model.train(), [notice("init-from", " ".join(said), **lists)]
 
 
-def _earlier_model(settings: Settings) -> SavedModel | None:
+def earlier_model(settings: Settings) -> SavedModel | None:
     """The model folder that describes the weights, if they were trained for this task."""
     if not settings.model.init_from:
         return None

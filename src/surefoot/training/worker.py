@@ -87,7 +87,7 @@ def count_share(
     task, device = saved.recipe.create(), set_up(device_name, part)
     limit = machine.memory() // parts if device.type == "cpu" else None
     scorer = Scorer(task, saved.load().to(device), device, dtype, limit)
-    scorer.run(batches_of(corpus, part, parts, task.padded, None))
+    scorer.run(batches_of(corpus, part, parts, task.padded, task.units_to_score))
     return scorer.counts, scorer.bad, scorer.in_fp32
 
 
@@ -127,7 +127,8 @@ def _final_scores(loop: Loop) -> dict[str, Any] | None:
     best, job = loop.state.best, loop.job
     if loop.stopping or best is None:
         return None
-    if best["examples"] + best["excluded"] == job.dev.examples:
+    whole = best["examples"] + best["excluded"] == job.dev.examples
+    if whole and loop.task.during_training() is loop.task:
         return {key: value for key, value in best.items() if key not in ("step", "metric", "score")}
     loop.emit(event("final-evaluation", examples=job.dev.examples))
     model = loop.learner.model
@@ -136,4 +137,4 @@ def _final_scores(loop: Loop) -> dict[str, Any] | None:
             parameter.data = parameter.new_empty(0)
         allocation.trim()
         model = loop.saver.best_model.load().to(loop.group.device)
-    return loop.score(model, job.dev)
+    return loop.score(loop.task, model, job.dev)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
-from surefoot.errors import InputError, require
+from surefoot.tasks import pretrained
 from surefoot.tasks.base import Spec
 from surefoot.tasks.tagging.presets import PRESETS
 from surefoot.tasks.tagging.tagger import Batch, Tagger
@@ -22,16 +22,13 @@ _COST_OF_A_GROUP = 96  # in subwords: each group writes a gradient for every wei
 class EncoderTagger(Tagger):
     def __init__(self, spec: Spec, source: str) -> None:
         super().__init__(spec)
-        transformers = require("transformers", "transformers", f"The model {source}")
-        transformers.logging.disable_progress_bar()
-        transformers.logging.set_verbosity_error()
-        try:
+        transformers = pretrained.library(f"The model {source}")
+        way_out = f"Give a preset ({', '.join(PRESETS)}), or an encoder's name or folder."
+        with pretrained.loading(source, way_out):
             config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
             config.id2label = dict(enumerate(self.tags))
             config.label2id = {tag: number for number, tag in enumerate(self.tags)}
-            for name, value in config.to_dict().items() if spec["dropout"] is not None else ():
-                if "drop" in name and "layerdrop" not in name and isinstance(value, float):
-                    setattr(config, name, spec["dropout"])
+            pretrained.set_dropout(config, spec["dropout"])
             self.subwords = transformers.AutoTokenizer.from_pretrained(
                 source, add_prefix_space=True, trust_remote_code=False
             )
@@ -42,11 +39,6 @@ class EncoderTagger(Tagger):
                 ignore_mismatched_sizes=True,  # a head trained for other labels
                 trust_remote_code=False,
             )
-        except (OSError, ValueError) as error:
-            raise InputError(
-                f"Cannot load the model {source}: {str(error).splitlines()[0]} "
-                f"Give a preset ({', '.join(PRESETS)}), or an encoder's name or folder."
-            ) from error
         self.network.train()
         probe = self.subwords(["a"], is_split_into_words=True)
         own = [place for place, word in enumerate(probe.word_ids()) if word is not None]

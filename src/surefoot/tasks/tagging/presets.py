@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+from surefoot.quantities import power_of_two
+
 _FEWEST_STEPS = 800
 PRESETS: dict[str, dict[str, Any]] = {
     "fast": {
@@ -26,12 +28,12 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 def table_rows(preset: str, tokens: float) -> int:
     """A small corpus has few features, and a small table makes a small model."""
-    return _power_of_two(4 * tokens, 1 << 12, PRESETS[preset]["rows"])
+    return power_of_two(4 * tokens, 1 << 12, PRESETS[preset]["rows"])
 
 
 def hashed_defaults(tokens: float) -> dict[str, Any]:
     """Larger corpora get larger batches and fewer epochs."""
-    batch = _power_of_two(min(tokens / 128, max(8192, tokens / _FEWEST_STEPS)), 256, 16384)
+    batch = power_of_two(min(tokens / 128, max(8192, tokens / _FEWEST_STEPS)), 256, 16384)
     epochs = max(2200 / math.sqrt(tokens), _FEWEST_STEPS * batch / tokens)
     return {
         "batch.size": batch,
@@ -46,10 +48,6 @@ def hashed_defaults(tokens: float) -> dict[str, Any]:
 
 def encoder_defaults(tokens: float) -> dict[str, Any]:
     """Three epochs, or as many as give a small corpus 300 steps."""
-    batch = _power_of_two(tokens / 256, 128, 1024)
+    batch = power_of_two(tokens / 256, 128, 1024)
     epochs = 1 if tokens > 5e6 else min(20, max(3, math.ceil(300 * batch / tokens)))
     return {"batch.size": batch, "train.epochs": epochs, "optim.lr": 5e-5, "optim.warmup": 0.1}
-
-
-def _power_of_two(near: float, least: int, most: int) -> int:
-    return min(most, max(least, 1 << max(0, round(math.log2(near)))))

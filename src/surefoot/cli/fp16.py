@@ -1,0 +1,51 @@
+"""`fp16 audit` and `fp16 repair`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from surefoot.cli import options
+from surefoot.files import to_json
+from surefoot.report import ranges
+
+app = typer.Typer(
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    help="Find and cure fp16 overflow in a model of the transformers library.",
+)
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face name, folder or run.")]
+Data = Annotated[
+    str | None,
+    typer.Option(metavar="PATH", help="Text, pairs, or inputs as safetensors. [default: built in]"),
+]
+
+
+@app.command()
+def audit(
+    model: Model, data: Data = None, assignments: options.Set = None, as_json: options.Json = False
+) -> None:
+    """Rank a model's modules by how far their values are from fp16's limit."""
+    from surefoot.fp16 import headroom, subjects
+    from surefoot.training.config import parse_assignments
+
+    result = headroom.audit(subjects.load(model, data, parse_assignments(assignments or ())))
+    print(to_json(result) if as_json else ranges.audit(result))
+
+
+@app.command()
+def repair(
+    model: Model,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Without it, only try.")] = None,
+    data: Data = None,
+    assignments: options.Set = None,
+    as_json: options.Json = False,
+) -> None:
+    """Write a T5 that computes the same within fp16's range. The status is 2 if that cannot be."""
+    from surefoot.fp16 import repairing, subjects
+    from surefoot.training.config import parse_assignments
+
+    result = repairing.repair(subjects.load(model, data, parse_assignments(assignments or ())), out)
+    print(to_json(result) if as_json else ranges.repair(result))
+    raise typer.Exit(0 if result["ok"] else 2)

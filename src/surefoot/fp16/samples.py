@@ -1,0 +1,143 @@
+"""Sample inputs for a model: from the user's file, or else built in."""
+
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from surefoot.data import records, tables, text
+from surefoot.data.rows import check_all
+from surefoot.data.sources import suffix
+from surefoot.errors import InputError
+from surefoot.tasks import pretrained
+from surefoot.tasks.seq2seq.pairs import Sides
+
+Inputs = dict[str, Tensor]
+_EXAMPLES = 16
+_ROWS_TO_CHOOSE_FROM = 2000
+_LONGEST = 512
+_BUILT_IN = [
+    (
+        "translate English to German: The ferry leaves at seven, unless the fog is too thick.",
+        "Die Fähre legt um sieben ab, es sei denn, der Nebel ist zu dicht.",
+    ),
+    (
+        "summarize: The town council met on Tuesday to decide the future of the old mill. Built "
+        "in 1887, it has stood empty for twenty years, and part of its roof fell in last winter. "
+        "Some members wanted it pulled down, because repairs would cost about $2.4 million. "
+        "Others pointed out that it is the last building of its kind in the valley. After three "
+        "hours they voted 7 to 4 to turn it into a library, which should open within five years.",
+        "The council voted to turn the empty mill into a library.",
+    ),
+    ("Question: A box holds 12 eggs. How many eggs are in 7 boxes? Answer step by step.", "84"),
+    ("Is this review positive or negative? 'Cold soup, rude staff... NEVER again!!!'", "negative"),
+    (
+        "translate English to French: Où est la gare? 1, 2, 3 - (a) [b] 50% & more",
+        "Où est la gare ?",
+    ),
+    ("Hi", "Hello! How can I help you today? Ask me anything, and I will do my best to answer it."),
+]
+
+
+def make(
+    network: Any, tokenizer: Any, source: str, data: str | None, options: Mapping[str, str]
+) -> tuple[list[Inputs], list[str]]:
+    """The inputs, and what the user should know about them."""
+    if data and suffix(Path(data)) == ".safetensors":
+        return [_started(network, one) for one in _ready(Path(data), network)], []
+    if network.main_input_name != "input_ids" or tokenizer is None:
+        way_out = f"a .safetensors file of {network.main_input_name} and its other inputs"
+        if data:
+            raise InputError(f"{source} does not read text. Give --data {way_out}.")
+        note = f"The inputs were noise, which says little. Give --data {way_out}."
+        return [_started(network, _noise(network, source, way_out))], [note]
+    prefix = f"{options.get('prefix', '').rstrip()} ".lstrip()
+    pairs = [(prefix + one, other) for one, other in _read(data, options)] if data else _BUILT_IN
+    notes = [] if data else ["The examples were built in. Give --data to use your own."]
+    return [_tokenized(network, tokenizer, *pair) for pair in pairs], notes
+
+
+def _read(pattern: str, options: Mapping[str, str]) -> list[tuple[str, str]]:
+    """Of the first rows, some of every length. A line of plain text is its own target."""
+    found = sorted(islice(_pairs(pattern, options), _ROWS_TO_CHOOSE_FROM), key=lambda p: -len(p[0]))
+    if not found:
+        raise InputError(f"{pattern} has no text. Check that it is the right file.")
+    return found[:: -(-len(found) // _EXAMPLES)]
+
+
+def _pairs(pattern: str, options: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    sides, path = (
+        Sides(options.get("source", "source"), options.get("target", "target")),
+        Path(pattern),
+    )
+    paired = (*records.SUFFIXES, *tables.SUFFIXES, f".{sides.source}", f".{sides.target}")
+    if path.is_file() and suffix(path) not in paired:
+        lines = (line.encode(errors="replace").decode() for line in text.lines(path))
+        yield from ((line, line) for line in lines if line.strip())
+        return
+    for file in sides.find_files([pattern]):
+        for chunk in sides.split_file(file):
+            found = ((line, _as_pair(row, sides)) for line, row in sides.records(chunk))
+            rows, rejected = check_all(found, sides.check)
+            if rejected and not len(rows):
+                raise InputError(f"{file}:{rejected[0].line}: {rejected[0].message}")
+            yield from ((row["source"], row["references"][0]) for row in rows.to_pylist())
+
+
+def _as_pair(record: Any, sides: Sides) -> Any:
+    if isinstance(record, dict) and "text" in record and sides.source not in record:
+        return {sides.source: record["text"], sides.target: record["text"]}
+    return record
+
+
+def _tokenized(network: Any, tokenizer: Any, source: str, target: str) -> Inputs:
+    positions = getattr(network.config, "max_position_embeddings", None) or _LONGEST + 2
+    how = {"truncation": True, "max_length": min(_LONGEST, positions - 2), "return_tensors": "pt"}
+    inputs = {"input_ids": tokenizer(source, **how).input_ids}
+    if shift := getattr(network, "prepare_decoder_input_ids_from_labels", None):
+        inputs["decoder_input_ids"] = shift(labels=tokenizer(text_target=target, **how).input_ids)
+    return _started(network, inputs)
+
+
+def _started(network: Any, inputs: Inputs) -> Inputs:
+    """A decoder that was given nothing reads the source, or else its start token."""
+    config = network.config
+    start = getattr(config, "decoder_start_token_id", None)
+    if start is None and hasattr(config, "decoder"):
+        start = getattr(config.decoder, "decoder_start_token_id", None)
+    if not config.is_encoder_decoder or start is None or "decoder_input_ids" in inputs:
+        return inputs
+    ids = inputs.get("input_ids", torch.zeros(1, 1, dtype=torch.long))[:, :-1]
+    return inputs | {"decoder_input_ids": torch.cat([torch.tensor([[start]]), ids], 1)}
+
+
+def _ready(path: Path, network: Any) -> list[Inputs]:
+    with pretrained.loading(str(path), "Save the inputs with safetensors.torch.save_file."):
+        tensors = load_file(path)
+    if network.main_input_name not in tensors:
+        raise InputError(
+            f"{path} has no {network.main_input_name}. Name each input as the model does."
+        )
+    count = min(_EXAMPLES, *map(len, tensors.values()))
+    tensors = {name: t.float() if t.is_floating_point() else t for name, t in tensors.items()}
+    return [{name: t[row : row + 1] for name, t in tensors.items()} for row in range(count)]
+
+
+def _noise(network: Any, source: str, way_out: str) -> Inputs:
+    name, config, chance = network.main_input_name, network.config, torch.Generator().manual_seed(0)
+    if name == "input_ids":
+        return {name: torch.randint(config.vocab_size, (1, 64), generator=chance)}
+    if name == "pixel_values":
+        config = getattr(config, "encoder", config)
+        side, channels = getattr(config, "image_size", 224), getattr(config, "num_channels", 3)
+        return {name: torch.randn(1, channels, side, side, generator=chance)}
+    with pretrained.loading(source, f"Give --data {way_out}."):
+        extractor = pretrained.library(source).AutoFeatureExtractor.from_pretrained(source)
+    sound = (0.1 * torch.randn(3 * extractor.sampling_rate, generator=chance)).numpy()
+    return {
+        name: extractor(sound, sampling_rate=extractor.sampling_rate, return_tensors="pt")[name]
+    }

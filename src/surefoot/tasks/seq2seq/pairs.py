@@ -1,0 +1,126 @@
+"""Finding and reading pairs of texts, in any of their formats."""
+
+import glob
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from surefoot.data import aligned, records, tables, text
+from surefoot.data.records import Record
+from surefoot.data.sources import expand, suffix
+from surefoot.errors import BadExample, InputError
+from surefoot.protocols import Chunk, Example
+
+_USUAL = [("source", "target"), ("src", "tgt"), ("src", "trg")]
+_WITH_FIELDS = (*records.SUFFIXES, *tables.SUFFIXES)
+
+
+@dataclass(frozen=True)
+class Sides:
+    """The names of the source and the target: of two fields, or the endings of two files."""
+
+    source: str
+    target: str
+
+    def find_files(self, patterns: Iterable[str]) -> list[Path]:
+        """Of two line-aligned files, the source stands for both. A pattern may be their stem."""
+        endings = tuple(f".{name.lower()}" for pair in self._endings for name in pair)
+        found: dict[Path, Path] = {}
+        for pattern in patterns:
+            for path in expand(self._completed(pattern), _WITH_FIELDS + endings):
+                first = path if suffix(path) in _WITH_FIELDS else self._both(path)[0]
+                found.setdefault(first.resolve(), first)
+        return list(found.values())
+
+    def files_beside(self, path: Path) -> list[Path]:
+        return [] if suffix(path) in _WITH_FIELDS else [self._both(path)[1]]
+
+    def split_file(self, path: Path) -> Iterator[Chunk]:
+        if suffix(path) in tables.SUFFIXES:
+            return tables.split(path, [self.source, self.target])
+        if suffix(path) in records.SUFFIXES:
+            return records.split(path)
+        return aligned.split(*self._both(path))
+
+    def records(self, chunk: Chunk) -> Iterator[tuple[int, Record | BadExample]]:
+        if isinstance(chunk.content, list):
+            return self._lines(chunk)
+        return (tables if isinstance(chunk.content, tables.Table) else records).records(chunk)
+
+    def source_of(self, record: Record) -> str:
+        """A list is the sentences of one text."""
+        return " ".join(part.strip() for part in records.texts(record, self.source)).strip()
+
+    def check(self, record: Record) -> Example:
+        """A list of targets is several references, of which the first is trained on."""
+        source, targets = self.source_of(record), records.texts(record, self.target)
+        references = [one.strip() for one in targets if one.strip()]
+        if not source or not references:
+            side = self.target if source else self.source
+            raise BadExample("empty", f"Its {side} text is empty. Fill it in, or remove the pair.")
+        return Example({"source": source, "references": references}, key=source)
+
+    def texts(self, paths: Iterable[Path]) -> Iterator[str]:
+        """Of the usable pairs. Whatever is not usable is reported when the files are cached."""
+        for path in paths:
+            try:
+                for chunk in self.split_file(path):
+                    for _, record in self.records(chunk):
+                        yield from self._usable(record)
+            except text.UnreadableFile:
+                continue
+
+    def _usable(self, record: Record | BadExample) -> list[str]:
+        try:
+            fields: Any = None if isinstance(record, BadExample) else self.check(record).fields
+        except BadExample:
+            return []
+        return [fields["source"], fields["references"][0]] if fields else []
+
+    def _lines(self, chunk: Chunk) -> Iterator[tuple[int, Record | BadExample]]:
+        for line, (source, target) in enumerate(chunk.content, chunk.line):
+            try:
+                text.check_decoded(source + target)
+            except BadExample as problem:
+                side = "the line beside it" if source.isascii() else "it, or the line beside it"
+                yield line, BadExample(problem.code, f"In {side}: {problem}")
+            else:
+                if source.strip() or target.strip():
+                    yield line, {self.source: source, self.target: target}
+
+    @property
+    def _endings(self) -> list[tuple[str, str]]:
+        return [(self.source, self.target), *_USUAL]
+
+    def _completed(self, pattern: str) -> list[str]:
+        pattern = os.path.expanduser(pattern)
+        if os.path.exists(pattern) or glob.glob(pattern, recursive=True):
+            return [pattern]
+        names = (f"{pattern}.{source}{gz}" for source, _ in self._endings for gz in ("", ".gz"))
+        siblings = sorted(glob.glob(f"{glob.escape(pattern)}.*"))
+        return [name for name in names if os.path.exists(name)][:1] or siblings[:1] or [pattern]
+
+    def _both(self, path: Path) -> tuple[Path, Path]:
+        name = path.name.removesuffix(".gz")
+        for pair in self._endings:
+            if ending := next((e for e in pair if f".{name}".endswith(f".{e}")), None):
+                stem = name.removesuffix(ending)
+                source, target = (path if e == ending else _beside(path, stem + e) for e in pair)
+                return source, target
+        stem, _, own = name.rpartition(".")
+        others = (p.name.removesuffix(".gz") for p in path.parent.glob(f"{glob.escape(stem)}.*"))
+        other = min({one.rpartition(".")[2] for one in others} - {own}, default="ENDING")
+        raise InputError(
+            f"{path} is not {', '.join(_WITH_FIELDS)}, .{self.source} or .{self.target}. For "
+            f"line-aligned files, name the endings: --set options.source={own} "
+            f"--set options.target={other}, or the other way round."
+        )
+
+
+def _beside(path: Path, name: str) -> Path:
+    names = [name, f"{name}.gz"][:: -1 if path.suffix == ".gz" else 1]
+    if found := next(filter(Path.is_file, map(path.with_name, names)), None):
+        return found
+    raise InputError(f"{path} needs {path.with_name(name)} beside it, with a line for each line.")

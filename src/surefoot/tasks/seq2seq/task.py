@@ -1,0 +1,229 @@
+"""The seq2seq task. Models are imported late, so that the supervisor needs no torch."""
+
+from __future__ import annotations
+
+import copy
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
+
+import pyarrow as pa
+from pydantic import Field
+
+from surefoot.data import tables
+from surefoot.data.corpus import Corpus
+from surefoot.data.sources import suffix
+from surefoot.data.stream import Inputs
+from surefoot.errors import InputError
+from surefoot.events import Event, notice
+from surefoot.protocols import Example
+from surefoot.tasks.base import Spec, Task
+from surefoot.tasks.seq2seq import presets, scores, vocabularies
+from surefoot.tasks.seq2seq.pairs import Sides
+from surefoot.tasks.seq2seq.reader import PairReader
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from surefoot.tasks.seq2seq.translator import Padded, Translator
+    from surefoot.tasks.vocab.remap import Remap
+
+Length = Annotated[int, Field(ge=4)]
+Share = Annotated[float, Field(ge=0, le=1)]
+_FACTORS = "fp16_factors"
+
+
+class Batch(NamedTuple):
+    source: Padded
+    target: Padded
+    tokens: int
+    references: list[list[str]]
+
+
+class Seq2Seq(Task):
+    """docs/seq2seq.md explains the arguments."""
+
+    unit = "tokens"
+    padded = True
+    units_to_score = 2048
+
+    def __init__(
+        self,
+        model: str = "tiny",
+        dropout: float | None = None,
+        source: str = "source",
+        target: str = "target",
+        prefix: str | None = None,
+        vocab: str | list[str] | None = None,
+        max_source_length: Length = 512,
+        max_target_length: Length = 256,
+        eval_source_length: Length | None = None,
+        eval_target_length: Length | None = None,
+        label_smoothing: Share | None = None,
+        sampling: Share = 0.0,
+        sampling_schedule: Literal["constant", "linear", "sigmoid"] = "linear",
+        checkpoint_activations: bool = False,
+        beam: Annotated[int, Field(ge=1)] | None = None,
+        metric: Literal["loss", "bleu", "chrf", "rouge1", "rouge2", "rougeL"] = "loss",
+        bleu_tokenizer: Literal["13a", "intl", "zh", "char", "none"] = "13a",
+    ) -> None:
+        if source == target:
+            raise InputError(f"options.source and options.target are both {source}. Name two.")
+        self._model, self._dropout, self._preset = model, dropout, presets.PRESETS.get(model)
+        self._sides, self._prefix = Sides(source, target), prefix
+        self._vocab = [vocab] if isinstance(vocab, str) else vocab or []
+        self._limits = max_source_length, max_target_length
+        self._eval_limits = (
+            eval_source_length or max_source_length,
+            eval_target_length or max_target_length,
+        )
+        self._smoothing = 0.1 * bool(self._preset) if label_smoothing is None else label_smoothing
+        self._sampling, self._sampling_schedule = sampling, sampling_schedule
+        self._checkpoint_activations = checkpoint_activations
+        self._beam, self._bleu_tokenizer, self._decodes = beam, bleu_tokenizer, True
+        self.metric = metric
+
+    def find_files(self, patterns: Iterable[str]) -> list[Path]:
+        return self._sides.find_files(patterns)
+
+    def vocabulary(self, train: list[Path], earlier: Spec | None) -> Spec:
+        paths = [Path(os.path.expanduser(name)) for name in self._vocab]
+        chosen = vocabularies.choose(self._model, paths, earlier, lambda: self._sides.texts(train))
+        return chosen | {"prefix": self._prefix_for(chosen)}
+
+    def reader(self, vocabulary: Spec | None, model: Path | None) -> PairReader:
+        assert vocabulary
+        prefix = self._prefix_for(vocabulary)
+        return PairReader(self._sides, self.check, vocabulary, model, prefix, self._limits)
+
+    def check(self, record: dict[str, Any]) -> Example:
+        return self._sides.check(record)
+
+    def read_inputs(self, path: Path) -> Iterator[Inputs]:
+        if suffix(path) not in tables.SUFFIXES:
+            return super().read_inputs(path)
+        chunks = tables.split(path, [self._sides.source], [self._sides.target])
+        return (list(tables.records(chunk)) for chunk in chunks)
+
+    def defaults(self, train: Corpus) -> dict[str, Any]:
+        cheap = {"train.eval_examples": min(5000, max(200, train.examples // 20))}
+        if self._preset:
+            return cheap | presets.scratch_defaults(self._model, train.units)
+        model_type = (train.vocabulary or {}).get("model_type")
+        return cheap | presets.fine_tuning_defaults(model_type, train.units)
+
+    def units_per_worker(self) -> float | None:
+        return 512 if self._model == "tiny" else None
+
+    def describe(self, train: Corpus) -> Spec:
+        return {"preset": self._preset, "dropout": self._dropout, "vocabulary": train.vocabulary}
+
+    def describe_pretrained(self, name: str) -> Spec:
+        return {"preset": None, "dropout": None, "vocabulary": vocabularies.of_pretrained(name)}
+
+    def build(self, spec: Spec) -> Translator:
+        from surefoot.tasks.seq2seq import fitting
+
+        return self._with_prefix(fitting.build(spec, self._model), spec)
+
+    def load(self, spec: Spec, folder: Path) -> Translator:
+        from surefoot.tasks.seq2seq import fitting
+
+        return self._with_prefix(fitting.load(spec, str(folder)), spec)
+
+    def save(self, model: Translator, folder: Path) -> None:
+        from surefoot.tasks.seq2seq import networks
+
+        networks.save(model.network, model.tokenizer, folder)
+
+    def change_vocabulary(self, model: Translator, spec: Spec, file: Path, mode: str) -> Remap:
+        from surefoot.tasks.seq2seq import fitting
+
+        return fitting.change_vocabulary(model, spec, file, mode)
+
+    def adapt(
+        self, model: Translator, spec: Spec, train: Corpus, dtype: str
+    ) -> tuple[Spec, list[Event]]:
+        from surefoot.tasks.seq2seq import fitting
+
+        events = []
+        if _FACTORS not in spec:  # in any precision, so that the model can be used in fp16 later
+            spec = spec | {_FACTORS: fitting.calibrate(model, train, self._limits)}
+            events = fitting.remarks(model, train, self._limits)
+        model.scale(spec[_FACTORS])
+        model.in_half = dtype != "fp32"
+        if self._checkpoint_activations:
+            model.network.gradient_checkpointing_enable({"use_reentrant": False})
+        if dtype == "fp16" and (factors := spec[_FACTORS]):
+            message = (
+                f"To stay in fp16's range, {len(factors)} projections work at a smaller scale, "
+                f"down to 1/{1 / min(factors.values()):,.0f}. That changes no weight or result."
+            )
+            events.append(notice("rescaled", message, factors=factors))
+        return spec, events
+
+    def before_step(self, model: Translator, progress: float) -> dict[str, float]:
+        if not self._sampling:
+            return {}
+        shares = {"linear": progress, "sigmoid": 1 / (1 + math.exp(6 - 12 * progress))}
+        model.sampling = self._sampling * shares.get(self._sampling_schedule, 1)
+        return {"sampling_probability": model.sampling}
+
+    def collate(self, model: Translator, rows: pa.Table) -> Batch:
+        limits = self._limits if model.training else self._eval_limits
+        source = model.pad(rows["source"].to_pylist(), limits[0])
+        target = model.pad(rows["target"].to_pylist(), limits[1])
+        references = [] if model.training else rows["references"].to_pylist()
+        return Batch(source, target, int(target.real.sum()), references)
+
+    def loss(self, model: Translator, batch: Batch) -> tuple[Tensor, int]:
+        smoothing = self._smoothing if model.training else 0
+        return model.loss(batch.source, batch.target, smoothing), batch.tokens
+
+    def during_training(self) -> Seq2Seq:
+        if self.metric != "loss":
+            return self
+        quick = copy.copy(self)
+        quick._decodes = False
+        return quick
+
+    def count(self, model: Translator, batch: Batch) -> Mapping[str, float]:
+        counts = {
+            **super().count(model, batch),
+            "truncated_sources": batch.source.truncated,
+            "truncated_targets": batch.target.truncated,
+        }
+        if not self._decodes or not math.isfinite(counts["loss"]):
+            return counts
+        try:
+            outputs = model.decode(batch.source, self._beam, self._eval_limits[1])
+        except FloatingPointError:
+            return counts | {"logit": math.nan}
+        texts = [output.text for output in outputs]
+        counts["truncated_outputs"] = sum(output.truncated for output in outputs)
+        return counts | dict(scores.counts(texts, batch.references, self._bleu_tokenizer))
+
+    def scores(self, counts: Mapping[str, float]) -> dict[str, Any]:
+        cut = {key: int(value) for key, value in counts.items() if key.startswith("truncated_")}
+        return (scores.scores(counts, self._bleu_tokenizer) if self._decodes else {}) | cut
+
+    def predict(self, model: Translator, inputs: list[Any]) -> list[dict[str, Any]]:
+        sources = [one if isinstance(one, str) else self._sides.source_of(one) for one in inputs]
+        results: list[dict[str, Any]] = [{"source": one, "target": ""} for one in sources]
+        filled = [result for result in results if result["source"].strip()]
+        texts = [model.prefix + result["source"].strip() for result in filled]
+        for place, was_cut, output in model.translate(texts, self._beam, self._eval_limits):
+            cut = ["source"] * was_cut + ["target"] * output.truncated
+            filled[place] |= {"target": output.text} | ({"truncated": cut} if cut else {})
+        return results
+
+    def _prefix_for(self, vocabulary: Spec) -> str:
+        """YAML and shells lose a space at the end, so one is put there."""
+        prefix = vocabulary.get("prefix") if self._prefix is None else self._prefix
+        return f"{prefix.rstrip()} " if prefix else ""
+
+    def _with_prefix(self, model: Translator, spec: Spec) -> Translator:
+        model.prefix = self._prefix_for(spec["vocabulary"])
+        return model

@@ -1,0 +1,148 @@
+"""An encoder-decoder with its tokenizer: batches, the loss, and decoding."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import pairwise, takewhile
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from surefoot.cuts import cut
+from surefoot.tasks.seq2seq import rescaling
+from surefoot.tasks.seq2seq.reader import encode
+
+_IGNORED = -100
+_TOKENS_TO_DECODE = 2048
+
+
+class Padded(NamedTuple):
+    ids: Tensor
+    """[examples, longest]"""
+    real: Tensor
+    """[examples, longest], false at padding."""
+    truncated: int
+
+
+class Decoded(NamedTuple):
+    text: str
+    truncated: bool
+
+
+class Translator(nn.Module):
+    def __init__(self, network: Any, tokenizer: Any) -> None:
+        super().__init__()
+        self.network, self.tokenizer = network, tokenizer
+        self.prefix = ""
+        self.sampling = 0.0
+        """How often the decoder trains on its own last token, not the true one."""
+        self.in_half = False
+        self.factors: rescaling.Factors = {}
+        self._scaling = ExitStack()
+
+    def scale(self, factors: rescaling.Factors) -> None:
+        self._scaling.close()
+        self.factors, self._scaling = factors, rescaling.scale_under_autocast(self.network, factors)
+
+    def within_positions(self, limit: int) -> int:
+        return min(limit, getattr(self.network.config, "max_position_embeddings", None) or limit)
+
+    def pad(self, rows: list[list[int]], limit: int) -> Padded:
+        """A row past the limit keeps its closing tokens. Half precision pads to a multiple of 8."""
+        limit = self.within_positions(limit)
+        lengths = np.array([len(row) for row in rows])
+        longest = min(int(lengths.max()), limit)
+        if self.in_half or torch.is_autocast_enabled(self.network.device.type):
+            longest = self.within_positions(longest + -longest % 8)
+        ids = np.full((len(rows), longest), self.tokenizer.pad_token_id or 0)
+        for place, row in enumerate(rows):
+            row = row if len(row) <= limit else self._truncated(row, limit)
+            ids[place, : len(row)] = row
+        real = np.arange(longest) < np.minimum(lengths, limit)[:, None]
+        return Padded(torch.from_numpy(ids), torch.from_numpy(real), int((lengths > limit).sum()))
+
+    def forward(self, source: Padded, target: Padded) -> Tensor:
+        """Logits of the real target tokens only: [tokens, vocabulary]."""
+        encoded = self.network.get_encoder()(input_ids=source.ids, attention_mask=source.real)
+        previous = self._shifted(target)
+        if self.training and self.sampling:
+            previous = self._with_own_tokens(encoded, source, target, previous)
+        return self._logits(encoded, source, target, previous)
+
+    def loss(self, source: Padded, target: Padded, smoothing: float) -> Tensor:
+        logits, labels = self(source, target).float(), target.ids[target.real]
+        return functional.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
+
+    def decode(self, source: Padded, beam: int | None, limit: int) -> list[Decoded]:
+        """Raises `FloatingPointError` rather than pick tokens from logits that are not finite."""
+        config = self.network.generation_config
+        with self.network.get_output_embeddings().register_forward_hook(_require_finite):
+            outputs = self.network.generate(
+                input_ids=source.ids,
+                attention_mask=source.real.long(),
+                num_beams=beam or config.num_beams or 1,
+                max_new_tokens=self.within_positions(limit + 1) - 1,
+                do_sample=False,
+                num_return_sequences=1,
+            )[:, 1:].tolist()
+        hidden = set(self.tokenizer.all_special_ids) - {self.tokenizer.unk_token_id}
+        known, end = len(self.tokenizer), self.tokenizer.eos_token_id
+        shown = [[one for one in ids if one not in hidden and one < known] for ids in outputs]
+        texts = self.tokenizer.batch_decode(shown)
+        return [Decoded(t.strip(), end not in ids) for t, ids in zip(texts, outputs, strict=True)]
+
+    def translate(
+        self, texts: list[str], beam: int | None, limits: tuple[int, int]
+    ) -> Iterator[tuple[int, bool, Decoded]]:
+        """Each text's place, whether it was truncated, and its result. Like lengths go together."""
+        rows, device = encode(self.tokenizer, texts), self.network.device
+        lengths = np.array([len(row) for row in rows], float)
+        order, limit = lengths.argsort(kind="stable"), self.within_positions(limits[0])
+        for start, end in pairwise(cut(lengths[order].clip(max=limit), _TOKENS_TO_DECODE)):
+            places = order[start:end].tolist()
+            ids, real, _ = self.pad([rows[place] for place in places], limit)
+            results = self.decode(Padded(ids.to(device), real.to(device), 0), beam, limits[1])
+            yield from ((p, len(rows[p]) > limit, r) for p, r in zip(places, results, strict=True))
+
+    def _truncated(self, row: list[int], limit: int) -> list[int]:
+        special = set(self.tokenizer.all_special_ids) - {self.tokenizer.unk_token_id}
+        closing = list(takewhile(special.__contains__, row[:-3:-1]))[::-1]
+        return row[: limit - len(closing)] + closing
+
+    def _shifted(self, target: Padded) -> Tensor:
+        if shift := getattr(self.network, "prepare_decoder_input_ids_from_labels", None):
+            return shift(labels=target.ids.masked_fill(~target.real, _IGNORED))  # type: ignore[no-any-return]
+        start = self.network.config.decoder_start_token_id
+        return functional.pad(target.ids[:, :-1], (1, 0), value=start)
+
+    def _logits(self, encoded: Any, source: Padded, target: Padded, previous: Tensor) -> Tensor:
+        # The head is the largest layer, so padding is dropped on the way into it.
+        head = self.network.get_output_embeddings()
+        with head.register_forward_pre_hook(lambda _, args: args[0][target.real][None]):
+            logits: Tensor = self.network(
+                encoder_outputs=encoded,
+                attention_mask=source.real,
+                decoder_input_ids=previous,
+                use_cache=False,
+            ).logits
+        return logits.squeeze(0)
+
+    def _with_own_tokens(
+        self, encoded: Any, source: Padded, target: Padded, previous: Tensor
+    ) -> Tensor:
+        """Scheduled sampling in two passes (Mihaylova and Martins, 2019)."""
+        with torch.no_grad():
+            logits = self._logits(encoded, source, target, previous).float()
+            gumbel = -torch.rand_like(logits).log().neg().log()  # unlike multinomial, it takes NaN
+            own = target.ids.masked_scatter(target.real, (logits + gumbel).argmax(1))
+        torch.clear_autocast_cache()  # or the second pass gets weights that take no gradient
+        swapped = torch.rand(previous.shape, device=previous.device) < self.sampling
+        swapped[:, 0] = False
+        return torch.where(swapped & target.real, own.roll(1, 1), previous)
+
+
+def _require_finite(_: nn.Module, __: object, logits: Tensor) -> None:
+    if not logits.sum(dtype=torch.float32).isfinite():
+        raise FloatingPointError("the model's logits are not finite")

@@ -1,0 +1,48 @@
+"""Which vocabulary a new run gets. A pretrained model's also records its `model_type`."""
+
+from pathlib import Path
+
+from surefoot.errors import InputError
+from surefoot.files import sha256
+from surefoot.tasks import pretrained
+from surefoot.tasks.seq2seq.presets import PIECES, PRESETS, WAY_OUT
+from surefoot.tasks.vocab import building, files
+from surefoot.tasks.vocab.files import Vocabulary
+
+_OF_A_TOKENIZER = ("*token*.json", "*vocab*", "merges.txt", "*.model", "*.spm")
+
+
+def choose(
+    model: str, paths: list[Path], earlier: Vocabulary | None, texts: building.Texts
+) -> Vocabulary:
+    if earlier:
+        if paths and not set(files.read(paths)["tokens"]) <= _tokens_of(earlier):
+            raise InputError(
+                "--init-from keeps the earlier model's vocabulary, and options.vocab has other "
+                "tokens. Change the model's first, with `surefoot ckpt update-vocab`."
+            )
+        return earlier
+    if model not in PRESETS:
+        own = of_pretrained(model)
+        return files.read(paths) | {"model_type": own["model_type"]} if paths else own
+    if paths:
+        return files.read(paths)
+    if next(iter(texts()), None) is None:  # reading the files will say why
+        return files.of("words", [])
+    built = building.sentencepiece(texts, building.Limits(multiple=8, size=PIECES[model]))
+    return files.from_sentencepiece(built, "The vocabulary")
+
+
+def of_pretrained(source: str) -> Vocabulary:
+    config = pretrained.config_of(source, WAY_OUT)
+    if not config.get("is_encoder_decoder", "decoder_start_token_id" in config):
+        raise InputError(f"{source} ({config.get('model_type')}) is no encoder-decoder. {WAY_OUT}")
+    # So that cached rows are not reused once the folder has another tokenizer.
+    found = sorted({file for name in _OF_A_TOKENIZER for file in Path(source).glob(name)})
+    checksums = [sha256(file)[:16] for file in found if file.is_file()]
+    about = {"model_type": config.get("model_type"), "checksums": checksums}
+    return {"kind": "pretrained", "source": source, **about}
+
+
+def _tokens_of(vocabulary: Vocabulary) -> set[str]:
+    return {*vocabulary.get("tokens", ()), *(token for token, _ in vocabulary.get("added", ()))}

@@ -1,0 +1,1 @@
+"""Vocabularies: their files, building one, and the tokenizer that one describes."""

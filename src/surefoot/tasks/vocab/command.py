@@ -1,0 +1,73 @@
+"""`vocab build`: from text and record files to a vocabulary file."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from surefoot.data import records, tables, text
+from surefoot.data.sources import expand, suffix
+from surefoot.errors import BadExample, InputError
+from surefoot.files import creating
+from surefoot.tasks.vocab import building, files
+
+_ENDINGS = (*records.SUFFIXES, *tables.SUFFIXES, ".txt", ".source", ".target", ".src", ".tgt")
+_SHOWN = 10
+
+
+def build(
+    patterns: list[str], out: Path, kind: str, limits: building.Limits, fields: Sequence[str]
+) -> dict[str, Any]:
+    """`fields` are those to read from records. Every line of any other file is text."""
+    if out.exists():
+        raise InputError(f"{out} exists, and a model may depend on it. Name a new file with --out.")
+    source = _Texts(expand(patterns, _ENDINGS), fields)
+    with creating(out) as draft:
+        try:
+            size = _write(source, kind, limits, draft)
+        except InputError as error:
+            raise InputError("\n".join([*source.problems, str(error)])) from error
+    counts = {"rows": source.rows, "excluded": source.excluded, "problems": source.problems}
+    return {"out": str(out), "type": kind, "size": size, **counts}
+
+
+def _write(source: building.Texts, kind: str, limits: building.Limits, draft: Path) -> int:
+    if kind == "sentencepiece":
+        model = building.sentencepiece(source, limits)
+        draft.write_bytes(model)
+        return len(files.sentencepiece_model(model).pieces)
+    with draft.open("w", encoding="utf-8", newline="\n") as file:
+        return sum(bool(file.write(f"{t}\n")) for t in building.frequent(source, kind, limits))
+
+
+class _Texts:
+    def __init__(self, paths: list[Path], fields: Sequence[str]) -> None:
+        self._paths, self._fields = paths, fields
+        self.rows = self.excluded = 0
+        self.problems: list[str] = []
+
+    def __call__(self) -> Iterator[str]:
+        self.rows, self.excluded, self.problems = 0, 0, []
+        for path in self._paths:
+            for line, row in self._rows(path):
+                try:
+                    yield from self._texts_of(row)
+                    self.rows += 1
+                except BadExample as problem:
+                    self.excluded += 1
+                    self.problems += [f"{path}:{line}: {problem}"] * (self.excluded <= _SHOWN)
+
+    def _rows(self, path: Path) -> Iterator[tuple[int, Any]]:
+        if suffix(path) in records.SUFFIXES:
+            return (row for chunk in records.split(path) for row in records.records(chunk))
+        if suffix(path) in tables.SUFFIXES:
+            chunks = tables.split(path, self._fields)
+            return (row for chunk in chunks for row in tables.records(chunk))
+        return enumerate(text.lines(path), 1)
+
+    def _texts_of(self, row: str | records.Record | BadExample) -> list[str]:
+        if isinstance(row, BadExample):
+            raise row
+        if isinstance(row, str):
+            text.check_decoded(row)
+            return [row]
+        return [one for field in self._fields for one in records.texts(row, field)]

@@ -1,0 +1,99 @@
+"""Vocabulary files, read into the JSON that runs and models store.
+
+It has a `kind` (words, characters, unigram or bpe) and `tokens`, which begin with `SPECIALS`.
+SentencePiece's kinds also have `scores`, and may have its `normalization` table.
+"""
+
+import base64
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from surefoot.data import text
+from surefoot.errors import BadExample, InputError, require
+
+Vocabulary = dict[str, Any]
+PAD, START, END, UNKNOWN = SPECIALS = "<blank>", "<s>", "</s>", "<unk>"  # as OpenNMT names them
+SPACE = "▁"
+_FILLER = re.compile(r"<unused\d+>|averyunlikelytoken\d*")
+_WITH_NUMBER = re.compile(r"(\S+)[\t ](-?\d+(?:\.\d+)?(?:e[-+]?\d+)?)")
+
+
+def fillers(size: int, multiple: int) -> list[str]:
+    return [f"<unused{number}>" for number in range(-size % multiple)]
+
+
+def is_real(token: str) -> bool:
+    return token not in SPECIALS and not _FILLER.fullmatch(token)
+
+
+def of(kind: str, tokens: Iterable[str]) -> Vocabulary:
+    return {"kind": kind, "tokens": list(dict.fromkeys([*SPECIALS, *tokens]))}
+
+
+def read(paths: Sequence[Path]) -> Vocabulary:
+    """Lists of words or characters may be several, such as one for each language."""
+    parts = [_read_one(path) for path in paths]
+    if len(parts) == 1:
+        return parts[0]
+    if len({part["kind"] for part in parts}) > 1 or "scores" in parts[0]:
+        raise InputError(
+            f"{' and '.join(map(str, paths))} cannot be joined. Source and target share one "
+            "vocabulary, so build one from the text of both with `surefoot vocab build`."
+        )
+    return of(parts[0]["kind"], (token for part in parts for token in part["tokens"]))
+
+
+def _read_one(path: Path) -> Vocabulary:
+    with text.open_bytes(path) as file:
+        # A SentencePiece model opens with its first piece: a field, its length, and a field again.
+        if re.match(rb"\n.\n[\x01-\x1f][^\r\n]+\x15", file.read(64), re.DOTALL):
+            file.seek(0)
+            return from_sentencepiece(file.read(), path)
+    lines = []
+    for number, line in enumerate(text.lines(path), 1):
+        try:
+            text.check_decoded(line)
+        except BadExample as problem:
+            raise InputError(f"{path}:{number}: {problem}") from None
+        lines += [line] if line else []
+    if not any(is_real(line) for line in lines if line.strip()):
+        raise InputError(f"{path} has no tokens. Write one on each line.")
+    numbered = [match for line in lines if (match := _WITH_NUMBER.fullmatch(line))]
+    if len(numbered) == len(lines):  # OpenNMT-py's counts, or SentencePiece's scores
+        if any(match[2].startswith("-") and "." in match[2] for match in numbered):
+            return _scored("unigram", {match[1]: float(match[2]) for match in numbered})
+        lines = [match[1] for match in numbered]
+    tokens = [token for line in lines for token in line.split() or [SPACE]]
+    single = SPACE in tokens and all(len(token) == 1 for token in tokens if is_real(token))
+    return of("characters" if single else "words", tokens)
+
+
+def sentencepiece_model(content: bytes) -> Any:
+    module = require("sentencepiece.sentencepiece_model_pb2", "seq2seq", "A SentencePiece model")
+    return module.ModelProto.FromString(content)
+
+
+def from_sentencepiece(content: bytes, path: Path | str) -> Vocabulary:
+    from google.protobuf.message import DecodeError
+
+    try:
+        model = sentencepiece_model(content)
+    except DecodeError as error:
+        raise InputError(f"{path} is a damaged SentencePiece model. Copy it again.") from error
+    trainer, normalizer = model.trainer_spec, model.normalizer_spec
+    kind = {trainer.UNIGRAM: "unigram", trainer.BPE: "bpe"}.get(trainer.model_type)
+    if not kind or not model.HasField("trainer_spec"):
+        raise InputError(f"{path} is not a whole unigram or BPE model. Give one of those.")
+    vocabulary = _scored(kind, {piece.piece: piece.score for piece in model.pieces})
+    return vocabulary | {
+        "normalization": base64.b64encode(normalizer.precompiled_charsmap).decode(),
+        "byte_fallback": trainer.byte_fallback,
+        "leading_space": normalizer.add_dummy_prefix,
+    }
+
+
+def _scored(kind: str, scores: dict[str, float]) -> Vocabulary:
+    vocabulary = of(kind, scores)
+    return vocabulary | {"scores": [scores.get(token, 0.0) for token in vocabulary["tokens"]]}

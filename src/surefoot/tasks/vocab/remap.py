@@ -1,0 +1,70 @@
+"""Carrying tensors over from one vocabulary to another."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surefoot.tasks.vocab.files import SPACE
+from surefoot.tasks.vocab.tokenizer import kind_of
+
+_ROLES = ("pad", "bos", "eos", "unk")
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Where each row of the new vocabulary comes from."""
+
+    kept: dict[int, int]
+    """The old row of each token that both have."""
+    spelled: dict[int, list[int]]
+    """For a new token, the old ones that spelled it. With none, it starts as the mean of all."""
+    before: int
+    after: int
+
+    @classmethod
+    def between(cls, old: Any, new: Any, before: int, after: int) -> "Rows":
+        """Of two tokenizers. `before` and `after` count rows, of which some may have no token."""
+        known, tokens = old.get_vocab(), new.get_vocab()
+        same = known.items() <= tokens.items()
+        words = not same and kind_of(new) == "words" != kind_of(old)
+        kept, spelled = {}, {}
+        for token, row in tokens.items():
+            if token in known and not words:
+                kept[row] = known[token]
+                continue
+            ids = old(token.replace(SPACE, " "), add_special_tokens=False).input_ids
+            if pieces := [one for one in ids if one != old.unk_token_id]:
+                spelled[row] = pieces
+            if words and len(ids) == 1 and pieces:
+                kept[row] = ids[0]
+        for role in _ROLES:
+            row, earlier = (getattr(side, f"{role}_token_id") for side in (new, old))
+            if row is not None and earlier is not None:
+                kept[row] = earlier
+        if same:
+            kept |= {row: row for row in range(len(new), min(before, after))}
+        return cls(kept, {r: ids for r, ids in spelled.items() if r not in kept}, before, after)
+
+    def carry(self, tensor: Tensor, axis: int, new_as_zero: bool = False) -> Tensor:
+        old = tensor.movedim(axis, 0)
+        new = old.new_zeros(self.after, *old.shape[1:])
+        if not new_as_zero:
+            new[:] = old.mean(0)
+            for row, pieces in self.spelled.items():
+                new[row] = old[pieces].mean(0)
+        new[torch.tensor(list(self.kept))] = old[torch.tensor(list(self.kept.values()))]
+        return new.movedim(0, axis).contiguous()
+
+
+@dataclass(frozen=True)
+class Remap:
+    """What `Task.change_vocabulary` did to a model, to be done to its other state as well."""
+
+    spec: dict[str, Any]
+    rows: Rows
+    axes: dict[str, int]
+    """For each tensor of the model that has a row for each token, the axis of those."""
+    counts: dict[str, int]
+    """The tokens that were `kept`, `added` and `removed`."""

@@ -1,0 +1,127 @@
+import csv
+import gzip
+import json
+
+import pyarrow as pa
+import pytest
+from pyarrow import parquet
+
+from helpers import write_jsonl
+from surefoot import InputError
+from surefoot.data import text
+from surefoot.data.rows import check_all
+from surefoot.tasks.seq2seq.pairs import Sides
+
+PAIRS = [('"Well," she said.', "„Nun“, sagte sie."), ("One, two; three", "Eins"), ("NA", "null")]
+PLAIN, LANGUAGES = Sides("source", "target"), Sides("en", "de")
+
+
+def read(sides, *patterns):
+    rows, rejected = [], []
+    for path in sides.find_files(map(str, patterns)):
+        for chunk in sides.split_file(path):
+            parsed = check_all(sides.records(chunk), sides.check)
+            rows += [(row["source"], *row["references"]) for row in parsed.rows.to_pylist()]
+            rejected += [(one.line, one.code) for one in parsed.rejected]
+    return rows, rejected
+
+
+def aligned(stem, endings, pairs=PAIRS, end="\n"):
+    for ending, lines in zip(endings, zip(*pairs, strict=True), strict=True):
+        content = "".join(line + end for line in lines).encode(errors="surrogateescape")
+        packed = gzip.compress(content) if ending.endswith(".gz") else content
+        stem.with_name(f"{stem.name}.{ending}").write_bytes(packed)
+
+
+@pytest.mark.parametrize("named", ["train", "train.en", "train.de.gz", "train.*", "."])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_aligned_files_are_one_corpus_however_they_are_named(tmp_path, named, end):
+    aligned(tmp_path / "train", ["en", "de.gz"], end=end)
+    assert read(LANGUAGES, tmp_path / named) == (PAIRS, [])
+
+
+@pytest.mark.parametrize("endings", [("source", "target"), ("src", "tgt")])
+def test_the_usual_endings_need_no_option(tmp_path, endings):
+    aligned(tmp_path / "a", endings)
+    assert read(PLAIN, *(tmp_path / f"a.{ending}" for ending in endings)) == (PAIRS, [])
+
+
+def test_only_a_line_feed_ends_a_line(tmp_path):
+    pairs = [("a\rb", "c\u2028d\x0be"), ("f", "g")]
+    aligned(tmp_path / "a", ["en", "de"], pairs)
+    assert read(LANGUAGES, tmp_path / "a") == (pairs, [])
+
+
+def test_a_bad_pair_costs_only_itself_across_chunks(tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "CHUNK_CHARACTERS", 8)
+    aligned(tmp_path / "a", ["en", "de"], [("a", ""), ("", ""), ("b", "\udce4"), *PAIRS, ("", "c")])
+    assert read(LANGUAGES, tmp_path / "a") == (PAIRS, [(1, "empty"), (3, "encoding"), (7, "empty")])
+
+
+def test_unequal_files_are_refused_with_both_counts(tmp_path):
+    aligned(tmp_path / "a", ["en", "de"])
+    with (tmp_path / "a.de").open("a") as file:
+        file.write("\n")
+    assert read(LANGUAGES, tmp_path / "a") == (PAIRS, [])
+    with (tmp_path / "a.de").open("a") as file:
+        file.write("more\n")
+    with pytest.raises(InputError, match=r"a\.en:5: It has 3 lines, and .*a\.de has 5"):
+        read(LANGUAGES, tmp_path / "a")
+
+
+def test_the_direction_is_never_guessed(tmp_path):
+    aligned(tmp_path / "a", ["en", "de"])
+    with pytest.raises(InputError, match=r"options\.source=en --set options\.target=de"):
+        read(PLAIN, tmp_path / "a.en")
+    with pytest.raises(InputError, match=r"needs .*a\.fr beside it"):
+        read(Sides("en", "fr"), tmp_path / "a.en")
+
+
+@pytest.mark.parametrize("name", ["a.csv", "semicolons.csv", "a.tsv"])
+def test_tables_as_the_csv_module_writes_them(tmp_path, name):
+    delimiter = "\t" if name.endswith("tsv") else ";" if "semi" in name else ","
+    pairs = PAIRS + [("two\nlines", "zwei")] * (delimiter != "\t")
+    with (tmp_path / name).open("w", encoding="utf-8-sig", newline="") as file:
+        rows = [("id", "de", "en"), *((n, de, en) for n, (en, de) in enumerate(pairs)), ("x", "y")]
+        csv.writer(file, delimiter=delimiter).writerows(rows)
+    last = 5 if delimiter == "\t" else 7
+    assert read(LANGUAGES, tmp_path / name) == (pairs, [(last, "unreadable")])
+    with pytest.raises(InputError, match=r"No column is called source or target.*id, de, en"):
+        read(PLAIN, tmp_path / name)
+
+
+def test_two_tabbed_columns_need_no_header_but_a_header_is_not_taken_for_a_pair(tmp_path):
+    rows = "".join(f"{source}\t{target}\n" for source, target in PAIRS)
+    (tmp_path / "a.tsv").write_text(rows)
+    assert read(PLAIN, tmp_path / "a.tsv") == (PAIRS, [])
+    (tmp_path / "a.tsv").write_text("de\ten\n" + rows)
+    with pytest.raises(InputError, match="No column"):
+        read(PLAIN, tmp_path / "a.tsv")
+
+
+def test_an_unclosed_quote_does_not_swallow_rows(tmp_path):
+    (tmp_path / "a.csv").write_text('source,target\na,b\n"c,d\ne,f\n')
+    with pytest.raises(InputError, match=r"a\.csv:3: The quotes"):
+        read(PLAIN, tmp_path / "a.csv")
+
+
+def test_nested_fields_and_lists(tmp_path):
+    rows = [{"translation": {"en": en, "de": de}} for en, de in PAIRS]
+    parquet.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    assert read(LANGUAGES, tmp_path / "a.parquet") == (PAIRS, [])
+    assert read(Sides("translation.en", "translation.de"), tmp_path / "a.parquet") == (PAIRS, [])
+    rows = [{"source": ["A. ", "B."], "target": ["x", "y"]}, {"source": 1, "target": "x"}, {}]
+    assert read(PLAIN, write_jsonl(tmp_path / "a.jsonl", rows)) == (
+        [("A. B.", "x", "y")],
+        [(2, "wrong-type"), (3, "missing-field")],
+    )
+
+
+def test_real_corpora(real_data):
+    rows, rejected = read(LANGUAGES, real_data / "translation/multi30k/train")
+    assert (len(rows), rejected) == (29_000, [])
+    file = real_data / "summarisation/scitldr_a/dev.jsonl.gz"
+    rows, rejected = read(PLAIN, file)
+    first = json.loads(gzip.decompress(file.read_bytes()).splitlines()[0])
+    assert (len(rows), rejected) == (619, [])
+    assert rows[0] == (" ".join(first["source"]), *first["target"])

@@ -1,0 +1,126 @@
+"""The task from the command line."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+
+import surefoot
+import translation
+from helpers import cli, events, flags, read_jsonl, write_jsonl
+from surefoot.checkpoints.store import Store
+from surefoot.tasks.seq2seq.sentences import pairs
+
+SHORT = {"options.max_target_length": 16, "options.beam": 1}
+
+
+@pytest.fixture
+def train(sentences, tmp_path):
+    def command(settings, *more, out="run", task="seq2seq", data=None, status=0):
+        given = ["--train", data or sentences / "train.jsonl", "--dev", sentences / "dev.jsonl"]
+        given += ["--task", task, "--out", tmp_path / out, "--json", *flags(settings), *more]
+        return json.loads(cli("train", *given, status=status).stdout)
+
+    return command
+
+
+def last(run, part="model"):
+    store = Store(run / "checkpoints")
+    return store.load(store.steps()[-1], part)
+
+
+def test_the_demo_learns_and_stock_transformers_gives_its_predictions(tmp_path):
+    summary = json.loads(
+        cli("demo", tmp_path, "--task", "seq2seq", "--rows", 2000, "--json").stdout
+    )
+    assert summary["dev"]["bleu"] > 20
+    run = tmp_path / "run"
+    scored = json.loads(cli("eval", run, tmp_path / "dev.jsonl", "--json").stdout)
+    assert scored == pytest.approx(summary["dev"], rel=1e-4)
+    results = cli("predict", run, tmp_path / "new.txt", "--beam", 2).stdout.splitlines()
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(run / "model")
+    cutter = transformers.AutoTokenizer.from_pretrained(run / "model")
+    for result in map(json.loads, results):
+        ids = model.generate(**cutter(result["source"], return_tensors="pt"), num_beams=2)
+        assert cutter.decode(ids[0], skip_special_tokens=True) == result["target"] != ""
+    assert len(results) == 3
+
+
+def test_one_batch_has_one_gradient_however_it_is_cut(train, tmp_path):
+    rows = [{side: " ".join([pair[side]] * n) for side in pair} for n, pair in
+            zip([1, 1, 20, 2, 9, 1, 3, 1], pairs(8, 0), strict=True)]  # fmt: skip
+    folder, data = translation.pretrained(tmp_path / "t5", "t5"), tmp_path / "a.jsonl"
+    first = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder).state_dict()
+    settings = {"optim.name": "sgd", "optim.lr": 1, "optim.clip_norm": 0, "model.dropout": 0}
+    settings |= {"train.steps": 1, "batch.size": 5000, "options.eval_target_length": 4}
+    steps = []
+    for number, cut in enumerate([{}, {"batch.micro": 1}, {"parallel.workers": 2}]):
+        train(settings | cut, "--model", folder, out=str(number), data=write_jsonl(data, rows))
+        after = last(tmp_path / str(number))
+        steps.append(torch.cat([(after[f"network.{k}"] - v).flatten() for k, v in first.items()]))
+    assert all((step - steps[0]).norm() < 1e-5 * steps[0].norm() for step in steps[1:])
+
+
+@pytest.mark.parametrize("plant", translation.PLANTS)
+def test_a_t5_that_overflows_trains_in_fp16(train, tmp_path, plant):
+    folder = translation.pretrained(
+        tmp_path / "t5", "mt5" if plant == "before" else "t5-v1.1", plant
+    )
+    settings = SHORT | {"precision.dtype": "fp16", "train.steps": 20, "optim.lr": 0.003}
+    summary = train(settings | {"train.eval_every": 10}, "--model", folder)
+    first, second = (entry["scores"]["loss"] for entry in events(tmp_path / "run", "evaluation"))
+    assert second < first and not summary["excluded"]
+    if plant != "scores":
+        assert summary["incidents"].keys() <= {"loss-scale"}
+        loaded = surefoot.load(tmp_path / "run", dtype="fp16")
+        assert "target" in loaded.predict("The cat sees the dog.")
+
+
+def test_faults_are_named_and_cured_on_two_workers(train, tmp_path):
+    rows = list(pairs(600, 0))
+    for line, name in {7: "loss", 300: "gradient", 450: "huge"}.items():
+        rows[line - 1]["id"] = name
+    settings = {"options.at": 30, "options.marker": tmp_path / "m", "precision.dtype": "fp16"}
+    settings |= {"train.epochs": 2, "batch.size": 512, "optim.lr": 0.003, "memory.limit": "3GB"}
+    folder, data = translation.pretrained(tmp_path / "t5", "t5"), tmp_path / "a.jsonl"
+    more = "--model", folder, "--workers", 2
+    summary = train(settings, *more, task="translation:Faulty", data=write_jsonl(data, rows))
+    found = sorted((p["line"], p["code"]) for p in read_jsonl(tmp_path / "run/quarantine.jsonl"))
+    assert found == [(7, "loss-not-finite"), (300, "gradient-not-finite"), (450, "too-large")]
+    assert summary["incidents"]["diverged"] == 1 and summary["dev"]["loss"] < 5
+
+
+def test_a_moved_run_resumes_to_the_same_bits_without_its_pretrained_model(train, tmp_path):
+    folder = translation.pretrained(tmp_path / "t5", "t5-v1.1", "after")
+    settings = SHORT | {"train.steps": 12, "checkpoints.every": 4, "checkpoints.keep_last": 9}
+    settings |= {"precision.dtype": "fp16", "optim.name": "adafactor", "options.sampling": 0.5}
+    settings |= {"optim.schedule": "inverse-sqrt", "options.metric": "chrf", "train.eval_every": 4}
+    unbroken = train(settings, "--model", folder)
+    assert events(tmp_path / "run", "progress")[-1]["sampling_probability"] == 0.5 * (11 / 12)
+    shutil.move(tmp_path / "run", tmp_path / "moved")
+    for gone in folder, *(tmp_path / "moved/checkpoints" / f"step-{n:08}" for n in (8, 12)):
+        shutil.rmtree(gone)
+    cold = {"data.cache_dir": tmp_path / "cold"}
+    resumed = train(settings | cold, "--model", folder, out="moved")
+    assert resumed["weights_sha256"] == unbroken["weights_sha256"]
+
+
+def test_a_changed_target_file_is_read_again_and_unequal_ones_are_refused(tmp_path):
+    for side in ("source", "target"):
+        (tmp_path / f"a.{side}").write_text("".join(p[side] + "\n" for p in pairs(50, 0)))
+    command = ["check", "--task", "seq2seq", "--train", tmp_path / "a", "--json"]
+    command += ["--model", translation.pretrained(tmp_path / "t5", "t5"), *flags(SHORT)]
+    assert json.loads(cli(*command).stdout)["splits"]["train"]["examples"] == 50
+    (tmp_path / "a.target").write_text("Eins\n")
+    (problem,) = json.loads(cli(*command, status=2).stdout)["problems"]
+    assert "It has 50 lines" in problem["message"] and "a.target has 1." in problem["message"]
+
+
+def test_bad_models_and_empty_data_are_refused(train, tmp_path):
+    transformers.BertConfig().save_pretrained(tmp_path / "bert")
+    assert "no encoder-decoder" in train({}, "--model", tmp_path / "bert", status=2)["error"]
+    empty = write_jsonl(tmp_path / "a.jsonl", [{"text": "a"}])
+    assert 'has no "source"' in train({}, data=empty, status=2)["error"]
+    assert not (tmp_path / "run").exists()
