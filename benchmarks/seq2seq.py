@@ -4,6 +4,7 @@ import json
 import math
 from pathlib import Path
 
+import torch
 import transformers
 
 import seq2seq_peer
@@ -13,6 +14,7 @@ from t5_fp16 import first_lines
 T5, FLAN = "google-t5/t5-small", "google/flan-t5-small"
 TRANSLATE, PAIRS_A_STEP, STEPS = "translate English to German: ", 32, 30
 LANGUAGES = {"options.source": "en", "options.target": "de"}
+TERMS = {"Hund": "Wauzling", "Hemd": "Knöpfrock", "Straße": "Rollbahnung"}
 SUMMARIES = {"options.prefix": '"summarize:"', "options.eval_target_length": 64}
 
 
@@ -72,7 +74,10 @@ def fine_tuned(work, papers, dtype):
     folder = work / f"scitldr-{dtype}"
     folder.mkdir(exist_ok=True)  # a stopped run resumes
     settings = SUMMARIES | {"train.epochs": 1, "precision.dtype": dtype, "train.eval_every": 1000}
-    done = train(folder, papers / "train.jsonl.gz", papers / "dev.jsonl.gz", FLAN, settings)
+    dev = folder / "dev.jsonl"  # scored once, at the end, so it chooses nothing
+    if not dev.exists():
+        dev.write_text("\n".join(first_lines(papers / "dev.jsonl.gz", 32)))
+    done = train(folder, papers / "train.jsonl.gz", dev, FLAN, settings)
     kept = {key: done[key] for key in ("steps", "train_seconds", "incidents", "excluded", "dev")}
     return kept | {"test": evaluate(folder / "run", papers / "test.jsonl.gz", folder)}
 
@@ -100,8 +105,52 @@ def from_scratch(work, data):
     return kept | {"test": evaluate(folder / "run", corpus / "test_2016_flickr", folder)}
 
 
+def added_terms(work, data):
+    """Each term takes the place of a word in the German captions, which have never had it."""
+    folder = empty_folder(work / "terms")
+    (folder / "terms.txt").write_text("\n".join(TERMS.values()))
+    change = "ckpt", "update-vocab", T5, "--vocab", folder / "terms.txt", "--out", folder / "new"
+    said = json.loads(measure([*SUREFOOT, *change, "--json"], folder / "log").stdout)
+    before, after = (logits(source, captions(data)[:8]) for source in (T5, folder / "new"))
+    for split, count in ("train", 150), ("val", 10):
+        sides = (
+            first_lines(data / f"translation/multi30k/{split}.{s}.gz", None) for s in ("en", "de")
+        )
+        pairs, rows = list(zip(*sides, strict=True)), []
+        for word, term in TERMS.items():
+            some = [(en, de) for en, de in pairs if f" {word} " in de][:count]
+            rows += [
+                {"source": TRANSLATE + en, "target": de.replace(f" {word} ", f" {term} ")}
+                for en, de in some
+            ]
+        (folder / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    train(folder, folder / "train.jsonl", folder / "val.jsonl", folder / "new", {})
+    produced = {}
+    for name in "new", "run":
+        command = [*SUREFOOT, "predict", folder / name, folder / "val.jsonl"]
+        outputs = map(json.loads, measure(command, folder / "log").stdout.splitlines())
+        produced[name] = sum(
+            any(term in row["target"] and term in output["target"] for term in TERMS.values())
+            for row, output in zip(rows, outputs, strict=True)
+        )
+    return {
+        "added": said["added"],
+        "logit_difference": float((after - before)[..., : said["kept"]].abs().max()),
+        "sentences": len(rows),
+        "with the term, before and after": list(produced.values()),
+    }
+
+
+@torch.no_grad()
+def logits(source, pairs):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    sources, targets = map(list, zip(*pairs, strict=True))
+    inputs = tokenizer(sources, text_target=targets, padding=True, return_tensors="pt")
+    return transformers.AutoModelForSeq2SeqLM.from_pretrained(source)(**inputs).logits
+
+
 def main():
-    arguments, parts = parser(__doc__), ["speed", "summaries", "scratch"]
+    arguments, parts = parser(__doc__), ["speed", "summaries", "scratch", "terms"]
     arguments.add_argument("data", type=Path, help="folder with translation/ and summarisation/")
     arguments.add_argument("--parts", nargs="+", default=parts, choices=parts)
     args = arguments.parse_args()
@@ -112,6 +161,8 @@ def main():
         summaries(results, args.work, args.data)
     if "scratch" in args.parts:
         results.get("Multi30k from scratch", from_scratch, args.work, args.data)
+    if "terms" in args.parts:
+        results.get("Added terms", added_terms, args.work, args.data)
 
 
 if __name__ == "__main__":

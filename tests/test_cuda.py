@@ -6,6 +6,7 @@ from torch import nn
 
 import loops
 import surefoot
+import translation
 from helpers import cli, flags
 
 pytestmark = pytest.mark.cuda
@@ -24,6 +25,20 @@ def test_the_tagger_trains_resumes_and_scores_alike_on_gpu_and_cpu(corpus, tmp_p
             "eval", tmp_path, corpus / "dev.jsonl", "--device", device, "--dtype", dtype, "--json"
         )
         assert json.loads(scored.stdout)["f1"] == pytest.approx(f1, abs=0.5)
+
+
+def test_a_t5_that_overflows_trains_in_fp16_and_scores_alike_on_the_cpu(sentences, tmp_path):
+    model, dev = (
+        translation.pretrained(tmp_path / "t5", "t5-v1.1", "after"),
+        sentences / "dev.jsonl",
+    )
+    settings = {"device": "cuda", "precision.dtype": "fp16", "train.steps": 20}
+    given = {"task": "seq2seq", "model": model, "train": sentences / "train.jsonl", "dev": dev}
+    surefoot.train(**given, out=tmp_path / "run", settings=settings, quiet=True)
+    summary = json.loads((tmp_path / "run/summary.json").read_text())
+    assert summary["incidents"].keys() <= {"loss-scale"} and not summary["excluded"]
+    scored = json.loads(cli("eval", tmp_path / "run", dev, "--device", "cpu", "--json").stdout)
+    assert scored["loss"] == pytest.approx(summary["dev"]["loss"], rel=0.01)
 
 
 def on_gpu(count, seed=0):

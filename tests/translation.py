@@ -7,6 +7,8 @@ from pathlib import Path
 import torch
 import transformers
 
+import faulty
+from surefoot.checkpoints.store import Store
 from surefoot.data.cache import Cache
 from surefoot.data.ingest import ingest
 from surefoot.tasks.registry import Reading, Recipe
@@ -65,28 +67,75 @@ def prepared(folder, file, **options):
     return task, task.build(spec).train(), spec, corpus
 
 
+class ByPairs(Seq2Seq):
+    """Every pair has the size 2, so that a batch can be cut into given numbers of pairs."""
+
+    def reader(self, vocabulary, model):
+        return replace(super().reader(vocabulary, model), limits=(1, 1))
+
+
+CUTS = {
+    "whole": {},
+    "8x1": {"batch.micro": 2},
+    "2x4": {"batch.micro": 8},
+    "2 workers": {"parallel.workers": 2},
+}
+ONE_STEP = {"optim.name": "sgd", "optim.lr": 1, "optim.clip_norm": 0, "model.dropout": 0}
+ONE_STEP |= {"train.steps": 1, "batch.size": 16, "parallel.workers": 1}
+ONE_STEP |= {"options.eval_target_length": 4}
+
+
+def uneven_pairs():
+    repeats = zip([1, 1, 20, 2, 9, 1, 3, 1], pairs(8, 0), strict=True)
+    return [{side: " ".join([pair[side]] * n) for side in pair} for n, pair in repeats]
+
+
+def moved(run, source):
+    """How far the weights are from those of `source`. After `ONE_STEP`, that is the gradient."""
+    first = transformers.AutoModelForSeq2SeqLM.from_pretrained(source).named_parameters()
+    after = Store(run / "checkpoints").load(1, "model")
+    return torch.cat([(after[f"network.{name}"] - one.data).flatten() for name, one in first])
+
+
 class Faulty(Seq2Seq):
-    """Rows are at fault by their id. At its `at`th step, once, a weight becomes NaN."""
+    """A row's id names its fault. The arguments after `model` are those of `faulty.Faulty`."""
 
-    def __init__(self, model: str = "tiny", at: int = 0, marker: str = ""):
+    def __init__(
+        self,
+        model: str = "tiny",
+        event: str = "",
+        at: int = 0,
+        marker: str = "",
+        megabytes: int = 0,
+        fatal_size: int = 0,
+    ):
         super().__init__(model, max_target_length=16, beam=1)
-        self._at, self._marker, self._steps = at, Path(marker), 0
-
-    def before_step(self, model, progress):
-        self._steps += 1
-        if self._steps == self._at and not self._marker.exists():
-            self._marker.touch()
-            model.network.get_input_embeddings().weight.data[5, 0] = math.nan
-        return {}
+        self._memory = faulty.Faulty(megabytes=megabytes, fatal_size=fatal_size)
+        self._event, self._at, self._marker, self._passes = event, at, Path(marker), 0
 
     def collate(self, model, rows):
         names = " ".join(filter(None, rows["_id"].to_pylist()))
-        torch.empty(("huge" in names) << 36, dtype=torch.uint8)
         batch = super().collate(model, rows)
+        if model.training:
+            self._memory.allocate(len(rows), "huge" in names)
         return batch._replace(references=names) if model.training else batch
 
     def loss(self, model, batch):
+        factor = self._happen(model.network) if model.training else 1
         total, weight = super().loss(model, batch)
         if "gradient" in batch.references:
             total = total + (total - total.detach()).abs().sqrt()
-        return total * (math.nan if "loss" in batch.references else 1), weight
+        if "loss" in batch.references or ("shy" in batch.references and len(batch.source.ids) > 1):
+            factor = math.nan
+        return total * (1e4 if "spike" in batch.references else factor), weight
+
+    def _happen(self, network):
+        self._passes += 1
+        if self._passes != self._at or not faulty.on_last_rank() or self._marker.exists():
+            return 1
+        self._marker.touch()
+        if self._event == "nan-weights":
+            network.get_input_embeddings().weight.data[2, 0] = math.nan
+        if self._event == "large-weights":
+            network.get_output_embeddings().weight.data *= 30
+        return math.nan if self._event == "transient" else 1

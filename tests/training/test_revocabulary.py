@@ -36,7 +36,7 @@ def logits(folder):
 
 
 def test_a_merged_run_keeps_rows_and_moments_and_resumes(run, tmp_path):
-    terms, out = write_jsonl(tmp_path / "terms.txt", [*TERMS, "Katze"]), tmp_path / "new"
+    terms, out = write_jsonl(tmp_path / "terms.txt", [*TERMS, "Garten"]), tmp_path / "new"
     done = cli("ckpt", "update-vocab", run, "--vocab", terms, "--out", out, "--json")
     result = json.loads(done.stdout)
     assert (result["added"], result["removed"], result["step"], result["size"] % 8) == (2, 0, 60, 0)
@@ -63,7 +63,7 @@ def test_added_terms_are_produced_after_fine_tuning(run, tmp_path):
     before, after = logits(run / "model")[0], logits(out)[0]
     torch.testing.assert_close({token: after[token] for token in before}, before)
     rows = [{"source": f"The {t} sees.", "target": f"Das {t}, sieht."} for t in TERMS] * 50
-    data, settings = write_jsonl(tmp_path / "a.jsonl", rows), SETTINGS | {"train.steps": 40}
+    data, settings = write_jsonl(tmp_path / "a.jsonl", rows), SETTINGS | {"train.steps": 100}
     given = {
         "task": "seq2seq",
         "train": data,

@@ -1,7 +1,6 @@
 """Files of records: JSON Lines and Parquet."""
 
 from collections.abc import Iterator, Mapping
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -57,10 +56,12 @@ def parse_line(line: str) -> Record:
 
 def texts(record: Mapping[str, Any], field: str) -> list[str]:
     """A field of one string or several. `a.b` is inside `a`, and `b` may be in `translation`."""
-    value = record.get(field)
+    value: Any = record.get(field)
     for path in field.split("."), ["translation", field]:
         if value is None:
-            value = reduce(lambda v, k: v.get(k) if isinstance(v, Mapping) else None, path, record)
+            value = record
+            for key in path:
+                value = value.get(key) if isinstance(value, Mapping) else None
     if value is None:
         has = ", ".join(name for name in record if record[name] is not None)
         raise BadExample("missing-field", f'It has no "{field}". Name one of its fields: {has}.')

@@ -46,9 +46,10 @@ def ranked(network: Any, inputs: list[Inputs]) -> list[dict[str, Any]]:
         )
     modules = []
     for module in dict.fromkeys(module for module, _ in found if module):
-        place = max(("output", "inside", "weights"), key=lambda p: found.get((module, p), 0))
-        peak, taken = found.get((module, place), 0), found.get((module, "input"), 0)
-        about = {"headroom": LARGEST / peak if peak else math.inf, "place": place, "input": taken}
+        peaks = {one: found.get((module, one), 0) for one in ("output", "inside", "weights")}
+        where = max(peaks, key=peaks.__getitem__)
+        peak, taken = peaks[where], found.get((module, "input"), 0)
+        about = {"headroom": LARGEST / peak if peak else math.inf, "place": where, "input": taken}
         modules.append({"module": module, "peak": peak, **about})
     return sorted(modules, key=lambda one: (one["headroom"], -one["module"].count(".")))
 

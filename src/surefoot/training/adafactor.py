@@ -26,7 +26,8 @@ def update(parameter: Tensor, state: dict[str, Tensor], lr: float, weight_decay:
     share = float(state["step"].add_(1)) ** _DECAY
 
     def mean_square(axis: int) -> Tensor:
-        return change.norm(dim=axis, keepdim=True).square() / change.shape[axis] + _FLOOR
+        norms: Tensor = change.norm(dim=axis, keepdim=True)
+        return norms.square() / change.shape[axis] + _FLOOR
 
     if "squares" in state:
         change *= state["squares"].lerp_(change.square() + _FLOOR, share).rsqrt()

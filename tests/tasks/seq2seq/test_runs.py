@@ -4,13 +4,11 @@ import json
 import shutil
 
 import pytest
-import torch
 import transformers
 
 import surefoot
 import translation
 from helpers import cli, events, flags, read_jsonl, write_jsonl
-from surefoot.checkpoints.store import Store
 from surefoot.tasks.seq2seq.sentences import pairs
 
 SHORT = {"options.max_target_length": 16, "options.beam": 1}
@@ -24,11 +22,6 @@ def train(sentences, tmp_path):
         return json.loads(cli("train", *given, status=status).stdout)
 
     return command
-
-
-def last(run, part="model"):
-    store = Store(run / "checkpoints")
-    return store.load(store.steps()[-1], part)
 
 
 def test_the_demo_learns_and_stock_transformers_gives_its_predictions(tmp_path):
@@ -49,18 +42,13 @@ def test_the_demo_learns_and_stock_transformers_gives_its_predictions(tmp_path):
 
 
 def test_one_batch_has_one_gradient_however_it_is_cut(train, tmp_path):
-    rows = [{side: " ".join([pair[side]] * n) for side in pair} for n, pair in
-            zip([1, 1, 20, 2, 9, 1, 3, 1], pairs(8, 0), strict=True)]  # fmt: skip
-    folder, data = translation.pretrained(tmp_path / "t5", "t5"), tmp_path / "a.jsonl"
-    first = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder).state_dict()
-    settings = {"optim.name": "sgd", "optim.lr": 1, "optim.clip_norm": 0, "model.dropout": 0}
-    settings |= {"train.steps": 1, "batch.size": 5000, "options.eval_target_length": 4}
-    steps = []
-    for number, cut in enumerate([{}, {"batch.micro": 1}, {"parallel.workers": 2}]):
-        train(settings | cut, "--model", folder, out=str(number), data=write_jsonl(data, rows))
-        after = last(tmp_path / str(number))
-        steps.append(torch.cat([(after[f"network.{k}"] - v).flatten() for k, v in first.items()]))
-    assert all((step - steps[0]).norm() < 1e-5 * steps[0].norm() for step in steps[1:])
+    folder = translation.pretrained(tmp_path / "t5", "t5")
+    data, steps = write_jsonl(tmp_path / "a.jsonl", translation.uneven_pairs()), []
+    for name, cut in translation.CUTS.items():
+        given = {"out": name, "data": data, "task": "translation:ByPairs"}
+        assert train(translation.ONE_STEP | cut, "--model", folder, **given)["examples"] == 8
+        steps.append(translation.moved(tmp_path / name, folder))
+    assert all(0 < (step - steps[0]).norm() < 1e-5 * steps[0].norm() for step in steps[1:])
 
 
 @pytest.mark.parametrize("plant", translation.PLANTS)
@@ -83,6 +71,7 @@ def test_faults_are_named_and_cured_on_two_workers(train, tmp_path):
     for line, name in {7: "loss", 300: "gradient", 450: "huge"}.items():
         rows[line - 1]["id"] = name
     settings = {"options.at": 30, "options.marker": tmp_path / "m", "precision.dtype": "fp16"}
+    settings |= {"options.event": "nan-weights"}
     settings |= {"train.epochs": 2, "batch.size": 512, "optim.lr": 0.003, "memory.limit": "3GB"}
     folder, data = translation.pretrained(tmp_path / "t5", "t5"), tmp_path / "a.jsonl"
     more = "--model", folder, "--workers", 2

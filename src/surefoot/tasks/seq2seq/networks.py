@@ -64,6 +64,11 @@ def load(source: str, dropout: float | None = None) -> Any:
     return network
 
 
+def checkpoint_activations(network: Any) -> None:
+    newer = getattr(network, "activation_checkpointing_enable", None)
+    (newer or network.gradient_checkpointing_enable)({"use_reentrant": False})
+
+
 def is_tied(network: Any) -> bool:
     return network.get_output_embeddings().weight is network.get_input_embeddings().weight
 

@@ -47,7 +47,9 @@ class Sides:
     def records(self, chunk: Chunk) -> Iterator[tuple[int, Record | BadExample]]:
         if isinstance(chunk.content, list):
             return self._lines(chunk)
-        return (tables if isinstance(chunk.content, tables.Table) else records).records(chunk)
+        if isinstance(chunk.content, tables.Table):
+            return tables.records(chunk)
+        return records.records(chunk)
 
     def source_of(self, record: Record) -> str:
         """A list is the sentences of one text."""

@@ -136,6 +136,9 @@ class Seq2Seq(Task):
     def save(self, model: Translator, folder: Path) -> None:
         from surefoot.tasks.seq2seq import networks
 
+        decoding = model.network.generation_config
+        if not (decoding.max_length or decoding.max_new_tokens):  # or stock `generate` stops at 20
+            decoding.max_new_tokens = model.longest_output(self._eval_limits[1])
         networks.save(model.network, model.tokenizer, folder)
 
     def change_vocabulary(self, model: Translator, spec: Spec, file: Path, mode: str) -> Remap:
@@ -146,7 +149,7 @@ class Seq2Seq(Task):
     def adapt(
         self, model: Translator, spec: Spec, train: Corpus, dtype: str
     ) -> tuple[Spec, list[Event]]:
-        from surefoot.tasks.seq2seq import fitting
+        from surefoot.tasks.seq2seq import fitting, networks
 
         events = []
         if _FACTORS not in spec:  # in any precision, so that the model can be used in fp16 later
@@ -155,7 +158,7 @@ class Seq2Seq(Task):
         model.scale(spec[_FACTORS])
         model.in_half = dtype != "fp32"
         if self._checkpoint_activations:
-            model.network.gradient_checkpointing_enable({"use_reentrant": False})
+            networks.checkpoint_activations(model.network)
         if dtype == "fp16" and (factors := spec[_FACTORS]):
             message = (
                 f"To stay in fp16's range, {len(factors)} projections work at a smaller scale, "

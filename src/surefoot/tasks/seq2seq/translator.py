@@ -49,6 +49,10 @@ class Translator(nn.Module):
     def within_positions(self, limit: int) -> int:
         return min(limit, getattr(self.network.config, "max_position_embeddings", None) or limit)
 
+    def longest_output(self, limit: int) -> int:
+        """The decoder's first position is that of its start token."""
+        return self.within_positions(limit + 1) - 1
+
     def pad(self, rows: list[list[int]], limit: int) -> Padded:
         """A row past the limit keeps its closing tokens. Half precision pads to a multiple of 8."""
         limit = self.within_positions(limit)
@@ -83,7 +87,7 @@ class Translator(nn.Module):
                 input_ids=source.ids,
                 attention_mask=source.real.long(),
                 num_beams=beam or config.num_beams or 1,
-                max_new_tokens=self.within_positions(limit + 1) - 1,
+                max_new_tokens=self.longest_output(limit),
                 do_sample=False,
                 num_return_sequences=1,
             )[:, 1:].tolist()

@@ -1,0 +1,111 @@
+"""The guard on the seq2seq task: its faults, healthy runs, and one batch cut in several ways.
+
+The models are the small configs of tests/translation.py, and the gradient's is t5-small. With two
+workers, only one has the fault. A run is judged by its last dev loss over the healthy run's.
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+from faults import FP16, TESTS
+from harness import Results, empty_folder, measure, parser, train_command
+from surefoot.tasks.seq2seq.sentences import pairs
+
+sys.path.insert(0, str(TESTS))
+
+import translation
+
+ROWS, STEPS, T5 = 3000, 200, "google-t5/t5-small"
+TWO_PERCENT = range(25, ROWS, 50)
+BASE = {"train.steps": STEPS, "train.eval_every": STEPS, "batch.size": 256, "optim.lr": 0.003}
+BASE |= {"memory.limit": "6GB"}
+LEFT_OUT = ("loss", "gradient", "huge")
+
+
+def once(event):
+    return {"options.event": event, "options.at": STEPS // 2}
+
+
+# The faults in the rows, and the settings.
+CASES = {
+    "healthy": ({}, {}),
+    "bad examples": ({"loss": TWO_PERCENT[::2], "gradient": TWO_PERCENT[1::2]}, {}),
+    "bad examples in fp16": ({"loss": TWO_PERCENT[::2], "gradient": TWO_PERCENT[1::2]}, FP16),
+    "transient": ({}, once("transient")),
+    "fails only in company": ({"shy": [100, 2000]}, {}),
+    "finite spike": ({"spike": [2000]}, {}),
+    "weights not finite": ({}, once("nan-weights")),
+    "lasting jump": ({}, once("large-weights")),
+    "rate too high": ({}, {"optim.lr": 3}),
+    "allocation fails": ({}, {"options.megabytes": 1500}),
+    "example too large": ({"huge": [2000]}, {}),
+    "worker killed": ({}, {"options.fatal_size": 3}),
+}
+
+
+def train(folder, task, model, rows, settings):
+    for name, some in ("train", rows), ("dev", pairs(len(rows) // 20 + 1, 1)):
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in some))
+    flags = [part for key, value in settings.items() for part in ("--set", f"{key}={value}")]
+    places = (folder / name for name in ("train.jsonl", "dev.jsonl", "run", "cache"))
+    command = train_command(*places, "--task", f"translation:{task}", "--model", model, *flags)
+    return json.loads(measure(command, folder / "log").stdout)
+
+
+def run(work, faults, settings, kind="t5", plant=None):
+    folder, rows = empty_folder(work / "seq2seq-guard"), list(pairs(ROWS, 0))
+    for fault, numbers in faults.items():
+        for number in numbers:
+            rows[number]["id"] = f"{fault}-{number}"
+    model = translation.pretrained(folder / "model", kind, plant)
+    done = train(
+        folder, "Faulty", model, rows, BASE | settings | {"options.marker": folder / "marker"}
+    )
+    named = [json.loads(line)["id"] for line in lines(folder / "run/quarantine.jsonl")]
+    planted = [f"{fault}-{n}" for fault in LEFT_OUT for n in faults.get(fault, ())]
+    figures = {key: done[key] for key in ("steps", "examples", "incidents")}
+    return figures | {
+        "loss": done["dev"]["loss"],
+        "named_exactly": sorted(named) == sorted(planted),
+    }
+
+
+def lines(path: Path):
+    return path.read_text().splitlines() if path.exists() else []
+
+
+def gradients(work):
+    found = {}
+    for name, cut in translation.CUTS.items():
+        folder = empty_folder(work / "seq2seq-guard")
+        # A large rate, or the rounding of T5's large weights would hide the gradient's last digits.
+        settings = translation.ONE_STEP | cut | {"optim.lr": 2**16}
+        train(folder, "ByPairs", T5, translation.uneven_pairs(), settings)
+        found[name] = translation.moved(folder / "run", T5).double()
+    whole = found.pop("whole")
+    return {name: float((one - whole).norm() / whole.norm()) for name, one in found.items()}
+
+
+def main():
+    work = parser(__doc__).parse_args().work.absolute()
+    os.environ["PYTHONPATH"] = os.pathsep.join([str(TESTS.absolute()), *sys.path])
+    results = Results(work / "seq2seq_guard.json")
+    for workers in 1, 2:
+        for case, (faults, settings) in CASES.items():
+            given = settings | {"parallel.workers": workers}
+            done = results.get(f"{case}, {workers}", run, work, faults, given)
+            print(f"== {done['loss'] / results.figures[f'healthy, {workers}']['loss']:.3f}")
+    for seed, kind in enumerate(["t5-v1.1", "mt5", "bart", "marian"], 1):
+        for dtype in "fp32", "fp16":
+            given = {"seed": seed, "precision.dtype": dtype}
+            results.get(f"healthy {kind} in {dtype}", run, work, {}, given, kind)
+    for kind in "t5-v1.1", "mt5":
+        for plant in translation.PLANTS:
+            results.get(f"{kind}, overflow {plant}", run, work, {}, FP16, kind, plant)
+    results.get("gradients", gradients, work)
+
+
+if __name__ == "__main__":
+    main()
