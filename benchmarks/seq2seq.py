@@ -96,10 +96,10 @@ def summaries(results, work, data):
 
 
 def from_scratch(work, data):
-    """28 minutes in the loop, so that the whole command ends within 30."""
+    """27 minutes in the loop, so that the whole command ends within 30."""
     folder, corpus = empty_folder(work / "multi30k"), data / "translation/multi30k"
     done = train(
-        folder, corpus / "train", corpus / "val", "tiny", LANGUAGES | {"train.minutes": 28}
+        folder, corpus / "train", corpus / "val", "tiny", LANGUAGES | {"train.minutes": 27}
     )
     kept = {key: done[key] for key in ("seconds", "steps", "examples", "incidents", "dev")}
     return kept | {"test": evaluate(folder / "run", corpus / "test_2016_flickr", folder)}

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,7 @@ def config_of(source: str, way_out: str) -> dict[str, Any]:
     with loading(source, way_out):
         if not Path(source).exists():
             hub = require("huggingface_hub", "transformers", f"The model {source}")
-            hub.utils.disable_progress_bars()
+            import_module("huggingface_hub.utils").disable_progress_bars()
             file = Path(hub.hf_hub_download(source, file.name))
         return dict(json.loads(file.read_bytes()))
 

@@ -107,6 +107,17 @@ def test_a_changed_target_file_is_read_again_and_unequal_ones_are_refused(tmp_pa
     assert "It has 50 lines" in problem["message"] and "a.target has 1." in problem["message"]
 
 
+def test_a_model_is_found_by_its_name_in_the_hub_cache(train, tmp_path, monkeypatch):
+    stored = tmp_path / "hub/models--some--t5"
+    translation.pretrained(stored / "snapshots" / ("a" * 40), "t5")
+    (stored / "refs").mkdir()
+    (stored / "refs/main").write_text("a" * 40)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert train(SHORT | {"train.steps": 2}, "--model", "some/t5")["steps"] == 2
+    assert "some/t6" in train({}, "--model", "some/t6", out="other", status=2)["error"]
+
+
 def test_bad_models_and_empty_data_are_refused(train, tmp_path):
     transformers.BertConfig().save_pretrained(tmp_path / "bert")
     assert "no encoder-decoder" in train({}, "--model", tmp_path / "bert", status=2)["error"]
