@@ -17,31 +17,35 @@ sys.path.insert(0, str(TESTS))
 
 import translation
 
-ROWS, STEPS, T5 = 3000, 200, "google-t5/t5-small"
-TWO_PERCENT = range(25, ROWS, 50)
-BASE = {"train.steps": STEPS, "train.eval_every": STEPS, "batch.size": 256, "optim.lr": 0.003}
-BASE |= {"memory.limit": "6GB"}
+ROWS, T5 = 1000, "google-t5/t5-small"
+BASE = {"train.steps": 100, "train.eval_every": 1000, "batch.size": 256, "optim.lr": 0.003}
+BASE |= {"memory.limit": "6GB", "parallel.workers": 1, "parallel.threads": 1}
+LONG = {"train.steps": 800}  # as in faults.py, since a rollback costs some dozens of steps
+SGD = {"optim.name": "sgd", "optim.lr": 0.1, "optim.clip_norm": 0, "train.steps": 300}
+BAD = {"loss": range(25, ROWS, 100), "gradient": range(75, ROWS, 100)}
 LEFT_OUT = ("loss", "gradient", "huge")
 
 
-def once(event):
-    return {"options.event": event, "options.at": STEPS // 2}
+def once(event, at):
+    return {"options.event": event, "options.at": at}
 
 
-# The faults in the rows, and the settings.
+# The faults in the rows, the settings, and the healthy case to compare with.
 CASES = {
-    "healthy": ({}, {}),
-    "bad examples": ({"loss": TWO_PERCENT[::2], "gradient": TWO_PERCENT[1::2]}, {}),
-    "bad examples in fp16": ({"loss": TWO_PERCENT[::2], "gradient": TWO_PERCENT[1::2]}, FP16),
-    "transient": ({}, once("transient")),
-    "fails only in company": ({"shy": [100, 2000]}, {}),
-    "finite spike": ({"spike": [2000]}, {}),
-    "weights not finite": ({}, once("nan-weights")),
-    "lasting jump": ({}, once("large-weights")),
-    "rate too high": ({}, {"optim.lr": 3}),
-    "allocation fails": ({}, {"options.megabytes": 1500}),
-    "example too large": ({"huge": [2000]}, {}),
-    "worker killed": ({}, {"options.fatal_size": 3}),
+    "healthy": ({}, {}, "healthy"),
+    "bad examples": (BAD, {}, "healthy"),
+    "bad examples in fp16": (BAD, FP16, "healthy"),
+    "transient": ({}, once("transient", 50), "healthy"),
+    "fails only in company": ({"shy": [100, 600]}, {}, "healthy"),
+    "finite spike": ({"spike": [600]}, {}, "healthy"),
+    "allocation fails": ({}, {"options.megabytes": 1500}, "healthy"),
+    "example too large": ({"huge": [600]}, {}, "healthy"),
+    "worker killed": ({}, {"options.fatal_size": 5}, "healthy"),
+    "long": ({}, LONG, "long"),
+    "weights not finite": ({}, LONG | once("nan-weights", 400), "long"),
+    "lasting jump": ({}, LONG | once("large-weights", 400), "long"),
+    "SGD": ({}, SGD, "SGD"),
+    "rate too high": ({}, SGD | {"optim.lr": 40}, "SGD"),
 }
 
 
@@ -93,10 +97,10 @@ def main():
     os.environ["PYTHONPATH"] = os.pathsep.join([str(TESTS.absolute()), *sys.path])
     results = Results(work / "seq2seq_guard.json")
     for workers in 1, 2:
-        for case, (faults, settings) in CASES.items():
+        for case, (faults, settings, healthy) in CASES.items():
             given = settings | {"parallel.workers": workers}
             done = results.get(f"{case}, {workers}", run, work, faults, given)
-            print(f"== {done['loss'] / results.figures[f'healthy, {workers}']['loss']:.3f}")
+            print(f"== {done['loss'] / results.figures[f'{healthy}, {workers}']['loss']:.3f}")
     for seed, kind in enumerate(["t5-v1.1", "mt5", "bart", "marian"], 1):
         for dtype in "fp32", "fp16":
             given = {"seed": seed, "precision.dtype": dtype}

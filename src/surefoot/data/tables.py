@@ -26,10 +26,14 @@ class Table(NamedTuple):
 def split(path: Path, fields: Sequence[str], optional: Sequence[str] = ()) -> Iterator[Chunk]:
     """The header must name `fields`. A TSV file with just those columns may do without one."""
     tabbed = suffix(path) == ".tsv"
-    rows = _tab_separated(path) if tabbed else _comma_separated(path)
+    header = next((line for line in text.lines(path) if line.strip()), "")
+    quoted = {f'"{field.lower()}"' for field in fields} <= set(header.lower().split("\t"))
+    rows = _tab_separated(path) if tabbed and not quoted else _with_quotes(path, header)
     if (first := next(rows, None)) is None:
         return
     names, some, characters = [name.strip() for name in first[1]], [], 0
+    respelled = {field.lower(): field for field in (*fields, *optional) if field not in names}
+    names = [respelled.get(name.lower(), name) for name in names]
     if missing := [field for field in fields if field not in names]:
         in_order = [*fields, *optional][: max(len(fields), len(names))]
         if not tabbed or len(names) != len(in_order) or _could_be_names(names):
@@ -66,9 +70,10 @@ def records(chunk: Chunk) -> Iterator[tuple[int, Record | BadExample]]:
 
 
 def _could_be_names(cells: list[str]) -> bool:
-    """Such a header may have its columns in either order, so it is not taken for a row."""
+    """Such a header, or a title above one, is not taken for a row: the order may be any."""
+    cells = [cell.strip('"') for cell in cells]
     usual = "source target src tgt input output text summary document article question answer"
-    return any(cell.lower() in usual.split() for cell in cells) or all(
+    return any(cell.lower() in ("", *usual.split()) for cell in cells) or all(
         re.fullmatch(r"[a-z]{2}([-_]\w+)?", cell) for cell in cells
     )
 
@@ -84,10 +89,8 @@ def _tab_separated(path: Path) -> Iterator[_Row]:
             )
 
 
-def _comma_separated(path: Path) -> Iterator[_Row]:
+def _with_quotes(path: Path, header: str) -> Iterator[_Row]:
     csv.field_size_limit(text.MAX_RECORD_CHARACTERS)
-    with text.open_text(path) as file:
-        header = next((line for line in file if line.strip()), "")
     with text.open_text(path) as file:
         # A spreadsheet writes semicolons where the comma is the decimal mark.
         reader = csv.reader(file, delimiter=max(",;\t", key=header.count), strict=True)

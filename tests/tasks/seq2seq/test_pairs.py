@@ -94,9 +94,17 @@ def test_two_tabbed_columns_need_no_header_but_a_header_is_not_taken_for_a_pair(
     rows = "".join(f"{source}\t{target}\n" for source, target in PAIRS)
     (tmp_path / "a.tsv").write_text(rows)
     assert read(PLAIN, tmp_path / "a.tsv") == (PAIRS, [])
-    (tmp_path / "a.tsv").write_text("de\ten\n" + rows)
-    with pytest.raises(InputError, match="No column"):
-        read(PLAIN, tmp_path / "a.tsv")
+    for header in "de\ten\n", '"de"\t"en"\n', "A title\t\ntarget\tsource\n":
+        (tmp_path / "a.tsv").write_text(header + rows)
+        with pytest.raises(InputError, match="No column"):
+            read(PLAIN, tmp_path / "a.tsv")
+
+
+def test_a_tabbed_file_with_every_field_quoted_and_its_header_in_capitals(tmp_path):
+    with (tmp_path / "a.tsv").open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file, delimiter="\t", quoting=csv.QUOTE_ALL)
+        writer.writerows([("SOURCE", "Target"), *PAIRS])
+    assert read(PLAIN, tmp_path / "a.tsv") == (PAIRS, [])
 
 
 def test_an_unclosed_quote_does_not_swallow_rows(tmp_path):

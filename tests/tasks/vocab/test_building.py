@@ -92,6 +92,12 @@ def test_both_forms_of_opennmts_lists(tmp_path, content):
     assert joined == {"kind": "words", "tokens": [*files.SPECIALS, "the", "7", "der"]}
 
 
+def test_a_line_of_spaces_is_a_token_only_among_characters(tmp_path):
+    for content, tokens in ("ab\n \nc\n", ["ab", "c"]), ("a\n \nc\n", ["a", files.SPACE, "c"]):
+        (tmp_path / "a.txt").write_text(content)
+        assert files.read([tmp_path / "a.txt"])["tokens"] == [*files.SPECIALS, *tokens]
+
+
 def test_real_opennmt_vocabularies(real_data):
     folder = real_data / "formats/opennmt"
     large = files.read([folder / "src-vocab.txt.gz"])

@@ -67,7 +67,7 @@ def _read_one(path: Path) -> Vocabulary:
         lines = [match[1] for match in numbered]
     tokens = [token for line in lines for token in line.split() or [SPACE]]
     single = SPACE in tokens and all(len(token) == 1 for token in tokens if is_real(token))
-    return of("characters" if single else "words", tokens)
+    return of("characters", tokens) if single else of("words", " ".join(lines).split())
 
 
 def sentencepiece_model(content: bytes) -> Any:
