@@ -25,6 +25,7 @@ from surefoot.tasks.seq2seq.presets import T5_FAMILY
 LARGEST = 65504.0
 MARGIN = 4
 """How many times larger than in the sample a value may become."""
+_FOR_DROPOUT = 4  # the sample runs without it, and it upsets sums that nearly cancel
 _RECORD = "fp16_repair"
 
 Factors = dict[str, float]
@@ -84,11 +85,17 @@ def blocks(network: Any) -> Iterator[Block]:
 
 
 def for_autocast(network: Any, peaks: Peaks) -> Factors:
-    """Under autocast the stream is in fp32, so each block has factors of its own."""
-    factors = {}
-    for block in blocks(network):
+    """Under autocast the stream is in fp32, so blocks need not share one factor.
+
+    Those of one kind in one half do: when dropout removes a large value, another block makes it.
+    """
+    factors, largest = {}, dict[tuple[str, str], float]()
+    kinds = {b: (b.outer.partition(".")[0], b.outer.rpartition(".")[2]) for b in blocks(network)}
+    for block, kind in kinds.items():
+        largest[kind] = max(largest.get(kind, 0), peaks.outputs[block.outer])
+    for block, kind in kinds.items():
         inner = peaks.inside(block)
-        factors[block.outer] = factor_for(peaks.outputs[block.outer] * inner)
+        factors[block.outer] = factor_for(largest[kind] * _FOR_DROPOUT * inner)
         factors |= {block.inner: inner} if block.inner else {}
     return {name: factor for name, factor in factors.items() if factor != 1}
 
