@@ -56,7 +56,7 @@ def test_chunks_change_neither_rows_nor_lines(tmp_path, monkeypatch, size, name,
 @pytest.mark.parametrize(
     ("name", "content", "said"),
     [
-        ("a.jsonl.gz", gzip.compress(JSONL.encode() * 50)[:-20], "cut short"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode() * 50, mtime=0)[:-20], "cut short"),
         ("a.jsonl", JSONL.encode("utf-16-le"), "byte-order mark"),
         ("a.json", b'[\n {"tokens": []}\n]', "not JSON Lines"),
         ("a.parquet", b"PAR1 nothing", "Parquet"),
