@@ -2,6 +2,7 @@ import pytest
 
 from surefoot import machine
 from surefoot.events import ignore
+from surefoot.tasks.registry import Reading
 from surefoot.training.config import read_settings
 from surefoot.training.inputs import Inputs, open_cache
 from surefoot.training.job import make_job
@@ -12,7 +13,7 @@ def resolve(corpus, monkeypatch):
     def resolved(overrides, cores=2, kept=None):
         given = read_settings(None, overrides, train=corpus / "dev.jsonl")
         with open_cache(given, ignore) as cache:
-            inputs = Inputs.of_run(given, cache)
+            inputs = Inputs.of_run(given, cache, lambda _: Reading(given.recipe, None, None))
             monkeypatch.setattr(machine, "cores", lambda: cores)
             monkeypatch.setattr(machine, "memory", lambda: 10**12)
             return make_job(given, inputs, cache, kept or {}).settings
