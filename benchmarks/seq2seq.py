@@ -110,7 +110,9 @@ def added_terms(work, data):
     folder = empty_folder(work / "terms")
     (folder / "terms.txt").write_text("\n".join(TERMS.values()))
     change = "ckpt", "update-vocab", T5, "--vocab", folder / "terms.txt", "--out", folder / "new"
-    said = json.loads(measure([*SUREFOOT, *change, "--json"], folder / "log").stdout)
+    said = json.loads(
+        measure([*SUREFOOT, *change, "--task", "seq2seq", "--json"], folder / "log").stdout
+    )
     before, after = (logits(source, captions(data)[:8]) for source in (T5, folder / "new"))
     for split, count in ("train", 150), ("val", 10):
         sides = (

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 import surefoot
-from helpers import address_rows, cached, cli, events, flags, write_jsonl
+from helpers import TAGGING, address_rows, cached, cli, events, flags, write_jsonl
 from surefoot.data import plan
 from surefoot.data.rows import FILE, LINE, sizes
 from surefoot.training.config import read_settings
@@ -78,7 +78,7 @@ def mixed(tmp_path, monkeypatch):
     counts = {"old": 6000, "new": 3000, "rare": 20}
     files = [write_jsonl(tmp_path / f"{n}.jsonl", address_rows(c)) for n, c in counts.items()]
     data = read_settings(None, {"data.weights": [2, 7, 1]}, train=files).data
-    mix = Mix.of(data, cached(files, tmp_path / "cache"), (".jsonl",))
+    mix = Mix.of(data, cached(files, tmp_path / "cache"), TAGGING.create())
     return plan.Plan(mix.main, 0, 300, mixed_in=mix.others)
 
 

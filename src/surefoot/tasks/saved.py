@@ -46,7 +46,7 @@ class SavedModel:
                 return pretrained
             raise InputError(
                 f"{path} holds no model. Name a run folder that has been evaluated at least once, "
-                f"or a folder with {ABOUT}."
+                f"or a folder with {ABOUT}. A Hugging Face name needs --task."
             )
         match read_versioned(folder / ABOUT, FORMAT):
             case {"task": str(name), "arguments": dict(arguments), "spec": dict(spec)}:
