@@ -44,6 +44,8 @@ def test_a_merged_run_keeps_rows_and_moments_and_resumes(run, tmp_path):
     kept = result["kept"]
     for part in ("model", "average"):
         assert torch.equal(new.load(60, part)[EMBEDDINGS][:kept], old.load(60, part)[EMBEDDINGS])
+    lengths = new.load(60, "model")[EMBEDDINGS].norm(dim=1)
+    torch.testing.assert_close(lengths[kept : kept + 2], lengths[:kept].mean().expand(2))
     before, after = (store.load(60, "optimizer")[EMBEDDINGS] for store in (old, new))
     assert all(torch.equal(after[key][:kept], before[key]) for key in ("exp_avg", "exp_avg_sq"))
     assert not after["exp_avg"][kept:].any() and after["exp_avg_sq"][kept:].all()

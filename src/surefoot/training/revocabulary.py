@@ -73,7 +73,9 @@ def _weights(weights: dict[str, Tensor], remap: Remap) -> dict[str, Tensor]:
     """A tensor under several names stays one."""
     names = [name for name in weights if name in remap.axes]
     once = {weights[name].data_ptr(): name for name in names}
-    carried = {at: remap.rows.carry(weights[name], remap.axes[name]) for at, name in once.items()}
+    carried = {
+        at: remap.rows.carry_weights(weights[name], remap.axes[name]) for at, name in once.items()
+    }
     return {name: carried[weights[name].data_ptr()] for name in names}
 
 

@@ -102,7 +102,7 @@ def adopt(network: Any, old: Any, new: Any, size: int) -> tuple[Rows, dict[str, 
     if hasattr(network, "final_logits_bias"):
         axes[network.final_logits_bias] = 1
     for tensor, axis in axes.items():
-        tensor.data = rows.carry(tensor.data, axis)
+        tensor.data = rows.carry_weights(tensor.data, axis)
     head.out_features = size
     for module in modules - {head}:
         module.num_embeddings = size

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from surefoot.tasks.vocab.files import SPACE
 from surefoot.tasks.vocab.tokenizer import kind_of
@@ -46,6 +47,14 @@ class Rows:
         if same:
             kept |= {row: row for row in range(len(new), min(before, after))}
         return cls(kept, {r: ids for r, ids in spelled.items() if r not in kept}, before, after)
+
+    def carry_weights(self, tensor: Tensor, axis: int) -> Tensor:
+        """A mean is shorter than its parts, and its logit would lose, so it is stretched."""
+        new = self.carry(tensor, axis)
+        if axis == 0 and tensor.dim() == 2 and self.spelled:
+            rows = torch.tensor(list(self.spelled))
+            new[rows] = functional.normalize(new[rows]) * tensor.norm(dim=1).mean()
+        return new
 
     def carry(self, tensor: Tensor, axis: int, new_as_zero: bool = False) -> Tensor:
         old = tensor.movedim(axis, 0)
