@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from harness import Results, empty_folder, parser, train_command
+from harness import Results, empty_folder, flags, parser, train_command
 from surefoot.checkpoints.store import Store
 
 TESTS = Path(__file__).parent.parent / "tests"
@@ -64,8 +64,7 @@ def run(work, case, system):
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     command = [sys.executable, Path(__file__).with_name("fault_peers.py").absolute(), system, "."]
     if "worker" in system:
-        flags = [part for key, value in settings.items() for part in ("--set", f"{key}={value}")]
-        more = "--task", "faulty:Faulty", "--workers", system[0], *flags
+        more = "--task", "faulty:Faulty", "--workers", system[0], *flags(settings)
         command = train_command("train.jsonl", "dev.jsonl", Path("run"), Path("cache"), *more)
     with (folder / "log").open("w") as log:
         status = subprocess.call(

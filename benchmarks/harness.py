@@ -76,6 +76,10 @@ class Results:
         return self.figures[name]
 
 
+def flags(settings: dict) -> list[str]:
+    return [part for key, value in settings.items() for part in ("--set", f"{key}={value}")]
+
+
 def train_command(train, dev, run: Path, cache: Path, *more) -> list:
     """`surefoot train` with nothing set but where things are."""
     command = [*SUREFOOT, "train", "--train", train, "--dev", dev, "--out", run, "--json"]

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import seq2seq_peer
-from harness import SUREFOOT, Results, empty_folder, measure, parser, train_command
+from harness import SUREFOOT, Results, empty_folder, flags, measure, parser, train_command
 from t5_fp16 import first_lines
 
 T5, FLAN = "google-t5/t5-small", "google/flan-t5-small"
@@ -16,10 +16,6 @@ TRANSLATE, PAIRS_A_STEP, STEPS = "translate English to German: ", 32, 30
 LANGUAGES = {"options.source": "en", "options.target": "de"}
 TERMS = {"Hund": "Wauzling", "Hemd": "Knöpfrock", "Straße": "Rollbahnung"}
 SUMMARIES = {"options.prefix": '"summarize:"', "options.eval_target_length": 64}
-
-
-def flags(settings):
-    return [part for key, value in settings.items() for part in ("--set", f"{key}={value}")]
 
 
 def train(folder, data, dev, model, settings):

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from faults import FP16, TESTS
-from harness import Results, empty_folder, measure, parser, train_command
+from harness import Results, empty_folder, flags, measure, parser, train_command
 from surefoot.tasks.seq2seq.sentences import pairs
 
 sys.path.insert(0, str(TESTS))
@@ -52,9 +52,10 @@ CASES = {
 def train(folder, task, model, rows, settings):
     for name, some in ("train", rows), ("dev", pairs(len(rows) // 20 + 1, 1)):
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in some))
-    flags = [part for key, value in settings.items() for part in ("--set", f"{key}={value}")]
     places = (folder / name for name in ("train.jsonl", "dev.jsonl", "run", "cache"))
-    command = train_command(*places, "--task", f"translation:{task}", "--model", model, *flags)
+    command = train_command(
+        *places, "--task", f"translation:{task}", "--model", model, *flags(settings)
+    )
     return json.loads(measure(command, folder / "log").stdout)
 
 
