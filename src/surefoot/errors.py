@@ -2,8 +2,10 @@
 
 import difflib
 import importlib
+import os
 import signal
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from types import ModuleType
 
 
@@ -20,11 +22,16 @@ class InputError(SurefootError):
 
 
 class BadExample(InputError):
-    """One row cannot be used. Raise it from `Task.check`; the file and line are added for you."""
+    """One row cannot be used. Raise it from `Task.check`; the file and line are added for you.
 
-    def __init__(self, code: str, message: str) -> None:
+    `depends_on` names other files, present or not. When one changes, the row is checked again.
+    """
+
+    def __init__(self, code: str, message: str, depends_on: Iterable[str | Path] = ()) -> None:
         super().__init__(code, message)
         self.code, self.message = code, message
+        self.depends_on = tuple(map(os.path.abspath, depends_on))
+        self.id: str | None = None
 
     def __str__(self) -> str:
         return self.message

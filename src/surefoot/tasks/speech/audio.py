@@ -1,0 +1,312 @@
+"""From a stretch of a recording to its samples, or to the features that Lhotse stored for it."""
+
+import io
+import json
+import os
+import subprocess
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cache
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from surefoot.errors import BadExample, require
+
+Samples = NDArray[np.float32]
+
+OVERSHOOT = 0.5
+"""Seconds that a segment may reach past the end of its recording, as in Kaldi."""
+
+_BLOCK = 1 << 20
+_UNKNOWN_SIZE = range(0x7FFF0000, 0x80000001), (0, 0xFFFFFFFF)  # what writers to a pipe leave
+_MP3_LEAD = 16 * 1152  # a frame borrows bits from those before it, so decoding starts early
+_COMMAND_SECONDS = 600
+_STDERR = threading.Lock()
+
+
+class Clip(NamedTuple):
+    """Where an utterance is. Times are in seconds of the source, before any change of speed."""
+
+    source: str
+    """An absolute path, or a shell command that writes audio."""
+    start: float = 0
+    duration: float | None = None
+    channel: int | None = None
+    """Default: the mean of all."""
+    command: bool = False
+    features: str | None = None
+    """A Lhotse Features object as JSON. With one, the clip is for `read_features` alone."""
+    folder: str | None = None
+    """Where a command runs."""
+    speed: float = 1
+    gain: float = 1
+    elsewhere: tuple[str, ...] = ()
+    """The other places where a missing file was looked for."""
+
+    def pack(self) -> str:
+        usual = self._field_defaults
+        return json.dumps({k: v for k, v in self._asdict().items() if v != usual.get(k)})
+
+    @classmethod
+    def unpack(cls, packed: str) -> "Clip":
+        fields = json.loads(packed)
+        fields["elsewhere"] = tuple(fields.get("elsewhere", ()))
+        return cls(**fields)
+
+
+def length_at(samples: int, speed: float) -> int:
+    return max(1, round(samples / speed))
+
+
+def read(clip: Clip, rate: int, speed: float = 1.0, run_commands: bool = False) -> Samples:
+    """Mono samples in [-1, 1]. A speed over 1 makes them fewer and higher, as sox's does."""
+    with _open(clip, run_commands) as file:
+        channels, own_rate = _decode(clip, file)
+    samples = _mono(clip, channels)
+    length = length_at(length_at(len(samples), own_rate * clip.speed / rate), speed)
+    if (played_at := own_rate * clip.speed * speed) != rate:
+        samples = require("soxr", "speech", "Resampling audio").resample(samples, played_at, rate)
+    if len(samples) < length:
+        samples = np.pad(samples, (0, length - len(samples)))
+    return np.clip(samples[:length] * np.float32(clip.gain), -1, 1)
+
+
+def read_features(clip: Clip) -> Samples:
+    """[frames, 80], as they were stored."""
+    lhotse = require("lhotse", "lhotse", "Reading Lhotse's stored features")
+    way_out = "Compute the features again, or --set options.features=false to read the audio."
+    if not os.path.exists(clip.source):
+        raise _missing(clip)
+    try:
+        stored = lhotse.Features.from_dict(json.loads(clip.features or ""))
+        frames = np.asarray(stored.load(start=clip.start, duration=clip.duration), np.float32)
+    except MemoryError:
+        raise
+    except Exception as error:  # each kind of storage fails in its own way
+        reason = f"cannot be read as features ({error!r:.200}). {way_out}"
+        raise _bad(clip, "unreadable-audio", reason) from error
+    if frames.ndim == 3:  # [channels, frames, bins]
+        frames = frames[clip.channel or 0]
+    if frames.shape[1:] != (stored.num_features,):
+        raise _bad(clip, "unreadable-audio", f"holds features of shape {frames.shape}. {way_out}")
+    seconds = len(frames) * stored.frame_shift
+    if seconds < (wanted := clip.duration or stored.duration) - OVERSHOOT:
+        raise _bad(clip, "truncated-audio", f"holds {seconds:.2f} s of {wanted:.2f}. {way_out}")
+    if not len(frames):
+        raise _bad(clip, "empty-audio", "holds no frames for this utterance. Check its times.")
+    if not np.isfinite(frames).all():
+        raise _bad(clip, "non-finite-audio", f"holds NaN or infinite features. {way_out}")
+    return frames
+
+
+def _bad(clip: Clip, code: str, reason: str) -> BadExample:
+    if not clip.command:
+        return BadExample(code, f"{clip.source} {reason}", [clip.source, *clip.elsewhere])
+    folder = clip.folder or "."
+    # What a command needs cannot be known, so it is tried again in every run.
+    needs = [] if code == "command-not-allowed" else [folder]
+    return BadExample(code, f"`{clip.source:.200}` {reason}", needs)
+
+
+def _missing(clip: Clip) -> BadExample:
+    way_out = "Mend the path, or --set options.audio_root=FOLDER if it is relative to another."
+    return _bad(clip, "missing-audio", f"does not exist. {way_out}")
+
+
+def _cut_short(clip: Clip, evidence: str) -> BadExample:
+    return _bad(clip, "truncated-audio", f"is cut short: {evidence}. Copy the audio again.")
+
+
+def _open(clip: Clip, run_commands: bool) -> IO[bytes]:
+    if clip.command:
+        return io.BytesIO(_run(clip, run_commands))
+    if not os.path.isfile(clip.source):  # to open a named pipe would be to wait for ever
+        if os.path.exists(clip.source):
+            raise _bad(clip, "unreadable-audio", "is not a file. Name an audio file.")
+        raise _missing(clip)
+    try:
+        return open(clip.source, "rb", buffering=0)
+    except OSError as error:
+        reason = f"cannot be opened ({error.strerror}). Check the file."
+        raise _bad(clip, "unreadable-audio", reason) from error
+
+
+def _run(clip: Clip, allowed: bool) -> bytes:
+    if not allowed:
+        reason = "is a shell command. If you trust this data: --set options.run_commands=true"
+        raise _bad(clip, "command-not-allowed", reason)
+    way_out = f"Try it in a shell, in {clip.folder or os.getcwd()}."
+    try:
+        done = subprocess.run(
+            clip.source,
+            shell=True,
+            cwd=clip.folder,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_COMMAND_SECONDS,
+            check=False,
+        )
+    except (OSError, ValueError, subprocess.TimeoutExpired) as error:
+        raise _bad(clip, "command-failed", f"failed ({error}). {way_out}") from error
+    if done.returncode or not done.stdout:
+        said = " ".join(done.stderr.decode(errors="replace").split())[-200:] or "no output"
+        reason = f"failed with status {done.returncode} ({said}). {way_out}"
+        raise _bad(clip, "command-failed", reason)
+    return done.stdout
+
+
+def _decode(clip: Clip, file: IO[bytes]) -> tuple[Samples, int]:
+    """[samples, channels], and their rate."""
+    soundfile = require("soundfile", "speech", "Reading audio")
+    if not file.seek(0, os.SEEK_END):
+        raise _bad(clip, "empty-audio", "is an empty file. Copy the audio again.")
+    container = _inspect(file)
+    file.seek(0)
+    hushed = _hushed if container.maybe_mp3 else nullcontext
+    try:
+        with hushed():
+            sound = _sound_file()(container.mended or (file if clip.command else clip.source))
+    except soundfile.LibsndfileError as error:
+        if container.damage:
+            raise _cut_short(clip, container.damage) from error
+        reason = (
+            f"cannot be read as audio ({error.error_string.rstrip('.')}). "
+            "Copy it again, or convert it to WAV, FLAC, MP3 or OGG."
+        )
+        raise _bad(clip, "unreadable-audio", reason) from error
+    with sound:
+        rate, total = sound.samplerate, sound.frames
+        first = round(clip.start * rate)
+        last = total if clip.duration is None else first + round(clip.duration * rate)
+        blocks, at = [np.zeros((0, sound.channels), np.float32)], min(first, total)
+        try:
+            if 0 < first < total:
+                lead = min(first, _MP3_LEAD) if sound.format == "MP3" else 0
+                with hushed():
+                    sound.seek(first - lead)
+                    sound.read(lead, "float32")
+            while at < min(last, total):
+                blocks.append(sound.read(min(min(last, total) - at, _BLOCK), "float32", True))
+                at += len(blocks[-1])
+                if not len(blocks[-1]):
+                    break
+        except soundfile.LibsndfileError as error:
+            raise _cut_short(clip, f"decoding fails ({error.error_string.rstrip('.')})") from error
+    if container.damage and (clip.duration is None or at < last):
+        raise _cut_short(clip, container.damage)
+    if container.counted and at < min(last, total) and total < 1 << 60:
+        raise _cut_short(clip, f"it ends at {at / rate:.2f} s of {total / rate:.2f}")
+    if first > at or (first and first == at) or (clip.duration and last > at + OVERSHOOT * rate):
+        needed = clip.start + (clip.duration or 0)
+        if first < last or clip.duration is None:
+            reason = (
+                f"ends at {at / rate:.2f} s, and the utterance reaches to {needed:.2f} s. "
+                "Check its times, or copy the audio again."
+            )
+            raise _bad(clip, "truncated-audio", reason)
+    return blocks[1] if len(blocks) == 2 else np.concatenate(blocks), rate
+
+
+def _mono(clip: Clip, channels: Samples) -> Samples:
+    count = channels.shape[1]
+    if not len(channels):
+        raise _bad(clip, "empty-audio", "holds no samples for this utterance. Remove the row.")
+    if clip.channel is not None:
+        if clip.channel >= count:
+            reason = f"has no channel {clip.channel}. It has {count}, numbered from 0."
+            raise _bad(clip, "unreadable-audio", reason)
+        channels = channels[:, clip.channel, None]
+    if not np.isfinite(channels).all():
+        raise _bad(clip, "non-finite-audio", "holds NaN or infinite samples. Make the audio again.")
+    if channels.shape[1] == 1:
+        return channels[:, 0]
+    mean: Samples = sum(channel / np.float32(count) for channel in channels.T)
+    return mean
+
+
+@cache
+def _sound_file() -> Any:
+    # soundfile seeks after every read if it can, which restarts an MP3 decoder with a click and
+    # fails at the end of a FLAC stream whose length is not known.
+    base = require("soundfile", "speech", "Reading audio").SoundFile
+    return type("SoundFile", (base,), {"seekable": lambda _: False})
+
+
+@contextmanager
+def _hushed() -> Iterator[None]:
+    """libmpg123 writes to standard error about odd headers, and after most seeks."""
+    with _STDERR, open(os.devnull, "wb") as nowhere:
+        kept = os.dup(2)
+        try:
+            os.dup2(nowhere.fileno(), 2)
+            yield
+        finally:
+            os.dup2(kept, 2)
+            os.close(kept)
+
+
+class _Container(NamedTuple):
+    """What libsndfile does not tell: it reads a file that was cut as if it were a shorter one."""
+
+    damage: str | None = None
+    counted: bool = True
+    """Whether the length that libsndfile gives is exact."""
+    mended: IO[bytes] | None = None
+    maybe_mp3: bool = False
+
+
+def _inspect(file: IO[bytes]) -> _Container:
+    size = file.seek(0, os.SEEK_END)
+    head = _bytes_at(file, 0, 1024)
+    if head.startswith(b"RIFF"):
+        return _wav(file, size)
+    if head.startswith(b"OggS"):
+        return _Container(None if _ogg_ends(file, size) else "its last page is missing")
+    if head.startswith(b"ID3"):
+        tag = sum(byte << 7 * place for place, byte in enumerate(reversed(head[6:10])))
+        frame = _bytes_at(file, 10 + tag, 64)
+    elif head.startswith(b"\xff"):
+        frame = head[:64]
+    else:
+        return _Container()
+    return _Container(counted=b"Xing" in frame or b"Info" in frame, maybe_mp3=True)
+
+
+def _wav(file: IO[bytes], size: int) -> _Container:
+    at = 12
+    while len(header := _bytes_at(file, at, 8)) == 8:
+        at, declared = at + 8, int.from_bytes(header[4:], "little")
+        if header.startswith(b"data"):
+            held = size - at
+            if (
+                not declared
+                and held
+                and int.from_bytes(_bytes_at(file, 4, 4), "little") + 8 != size
+            ):
+                rest = _bytes_at(file, at, held)
+                return _Container(
+                    mended=io.BytesIO(_bytes_at(file, 0, at - 4) + b"\xff" * 4 + rest)
+                )
+            if declared <= held or any(declared in sizes for sizes in _UNKNOWN_SIZE):
+                return _Container()
+            return _Container(f"it holds {held:,} of the {declared:,} bytes that its header names")
+        at += declared + declared % 2
+    return _Container("it ends within its header")
+
+
+def _ogg_ends(file: IO[bytes], size: int) -> bool:
+    tail = _bytes_at(file, max(0, size - (1 << 16)), 1 << 16)  # no page is longer
+    at = len(tail)
+    while (at := tail.rfind(b"OggS\0", 0, at)) >= 0:
+        page = tail[at:]
+        if len(page) > 26 and len(page) >= 27 + page[26] + sum(page[27 : 27 + page[26]]):
+            return bool(page[5] & 4)
+    return False
+
+
+def _bytes_at(file: IO[bytes], place: int, count: int) -> bytes:
+    file.seek(place)
+    return file.read(count)
