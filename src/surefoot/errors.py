@@ -2,7 +2,6 @@
 
 import difflib
 import importlib
-import os
 import signal
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -24,13 +23,14 @@ class InputError(SurefootError):
 class BadExample(InputError):
     """One row cannot be used. Raise it from `Task.check`; the file and line are added for you.
 
-    `depends_on` names other files, present or not. When one changes, the row is checked again.
+    `depends_on` names other files, or programs. When one comes, goes or changes, the row is
+    checked again.
     """
 
     def __init__(self, code: str, message: str, depends_on: Iterable[str | Path] = ()) -> None:
         super().__init__(code, message)
         self.code, self.message = code, message
-        self.depends_on = tuple(map(os.path.abspath, depends_on))
+        self.depends_on = tuple(map(str, depends_on))
         self.id: str | None = None
 
     def __str__(self) -> str:

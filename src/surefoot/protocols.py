@@ -67,6 +67,12 @@ class Rejected(NamedTuple):
     code: str
     message: str
     id: str | None = None
+    depends_on: tuple[str, ...] = ()
+    """Other files, whose change may mend it."""
+
+
+FILTERED = "filtered"
+"""The code of a row that is left out as the user asked. It is listed, and not counted as bad."""
 
 
 class Parsed(NamedTuple):

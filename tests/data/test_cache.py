@@ -1,13 +1,19 @@
 import os
+from pathlib import Path
 
 import pytest
 
 from helpers import TAGGING, cached, start, wait_until, write_jsonl
-from surefoot.data import compare
+from surefoot.data import compare, records
 from surefoot.data.cache import Cache
 from surefoot.data.entry import CacheDamaged
 from surefoot.data.holdout import hold_out
 from surefoot.data.ingest import ingest
+from surefoot.data.rows import check_all
+from surefoot.errors import BadExample
+from surefoot.protocols import Example
+from surefoot.tasks.tagging.task import Tagging
+from surefoot.training.inputs import Inputs
 
 
 def numbered(path, numbers, label="A"):
@@ -121,3 +127,58 @@ def test_shared_rows_are_all_found_a_range_at_a_time(tmp_path, monkeypatch):
     dev = cached([numbered(tmp_path / "b.jsonl", [*range(500), 0])], tmp_path / "cache")
     lines = sorted(problem["line"] for problem in compare.rows_in_both(train, dev))
     assert lines == [*range(1, 501, 7), 501]
+
+
+class Pointing(Tagging):
+    """Each row names a file that holds its word."""
+
+    def read_chunk(self, chunk):
+        def check(record):
+            path = Path(record["file"])
+            if record.get("code") or not (path.exists() and path.read_text()):
+                raise BadExample(record.get("code", "missing"), "No word.", [path])
+            return Example({"tokens": [path.read_text()], "tags": ["B-A"]})
+
+        return check_all(records.records(chunk), check)
+
+
+def pointed(manifest, cache):
+    return ingest([[manifest]], Pointing, cache, 1)[0][0]
+
+
+def test_a_row_is_checked_again_when_a_file_that_it_needs_changes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    manifest = write_jsonl(tmp_path / "a.jsonl", ({"file": f"f{n}"} for n in range(40)))
+    for n in range(38):
+        Path(f"f{n}").write_text(f"w{n}")
+    Path("f38").touch()
+    seen, folder = [], tmp_path / "cache"
+    with Cache(folder, 10**9) as running, Cache(folder, 0, seen.append) as cache:
+        first = pointed(manifest, running)
+        assert (pointed(manifest, cache).rejected, seen[-1]["reused"]) == (2, 1)
+        corpora = [first]
+        for n in 38, 39:  # one changes, and one appears
+            Path(f"f{n}").write_text(f"w{n}")
+            corpora.append(pointed(manifest, cache))
+            assert (words(corpora[-1])[-1], seen[-1]["reused"]) == (f"w{n}", 0)
+            assert (pointed(manifest, cache).examples, seen[-1]["reused"]) == (n + 1, 1)
+        assert len(words(first)) == 38
+        assert len({corpus.entries[0].digest for corpus in corpora}) == 3
+        slices = [hold_out(corpus, Pointing(), cache)[1] for corpus in corpora]
+        assert len({dev.entries[0].folder for dev in slices}) == 3
+
+
+def test_filtered_rows_are_listed_but_are_not_bad(tmp_path):
+    (tmp_path / "f").write_text("w")
+
+    def obstacles(*codes):
+        rows = [{"file": str(tmp_path / "f"), **({"code": c} if c else {})} for c in codes]
+        with Cache(tmp_path / "cache", 10**9) as cache:
+            corpus = pointed(write_jsonl(tmp_path / f"{len(codes)}.jsonl", rows), cache)
+        inputs = Inputs({"train": corpus}, {"train": []})
+        assert [p["code"] for p in inputs.problems()] == list(filter(None, codes))
+        return "".join(inputs.obstacles(0.05))
+
+    assert obstacles(None, "filtered") == ""
+    assert obstacles(None, "filtered", "broken").startswith("1 of 3 train rows are bad")
+    assert obstacles("filtered").startswith("All 1 train rows are filtered out")

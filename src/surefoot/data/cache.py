@@ -3,6 +3,9 @@
 An entry is written as a draft and published by a rename, so it is whole or absent. Each open
 cache holds a lease, a locked folder with its drafts and the names of the entries that it uses.
 A lease that nobody holds belongs to a dead process, and is cleared.
+
+Where rows were rejected because of other files, the state of those files ends the entry's name.
+So a name always means the same rows, and a run keeps its entry when the files are mended.
 """
 
 import hashlib
@@ -10,12 +13,13 @@ import os
 import shutil
 import sys
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Self
 
 from filelock import FileLock, Timeout
 
-from surefoot.data.entry import CacheDamaged, Entry, EntryWriter
+from surefoot.data.entry import CacheDamaged, Entry, EntryWriter, state_now
 from surefoot.errors import InputError
 from surefoot.events import Listener, ignore, notice
 from surefoot.files import publish
@@ -60,6 +64,15 @@ class Cache:
             if self._lease.exists():  # the user may have emptied the cache meanwhile
                 shutil.rmtree(self._lease)
 
+    def current(self, names: Iterable[str]) -> dict[str, str]:
+        """For each name, that of its entry for the present state of the files it depends on."""
+        found = {name: name for name in names}
+        for folder in self._entries.glob("*-*"):
+            name, _, state = folder.name.partition("-")
+            if found.get(name) == name and state_now(folder) == state:
+                found[name] = folder.name
+        return found
+
     def find(self, name: str, file: str) -> Entry | None:
         """The entry if it is there and whole. Either way it is safe from eviction from now on."""
         with self._tidying, (self._lease / "using").open("a") as using:
@@ -77,6 +90,9 @@ class Cache:
         return EntryWriter(self._lease / uuid.uuid4().hex)
 
     def publish(self, draft: EntryWriter, name: str, file: str) -> Entry:
+        if draft.state:
+            name = f"{name}-{draft.state}"
+            self.find(name, file)  # to hold it, and to clear a damaged one out of the way
         with self._tidying:
             if not (self._entries / name).exists():  # else another run was quicker
                 publish(draft.folder, self._entries / name)

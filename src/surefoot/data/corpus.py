@@ -61,6 +61,11 @@ class Corpus:
     def rejected(self) -> int:
         return sum(entry.rejected for entry in self.entries)
 
+    @property
+    def bad(self) -> int:
+        """Rejected rows, less those that the user asked to filter out."""
+        return sum(entry.rejected - entry.filtered for entry in self.entries)
+
     def problems(self, split: str) -> Iterator[Problem]:
         for entry in self.entries:
             yield from (problem(split, entry.file, row) for row in entry.rejections())

@@ -1,6 +1,8 @@
 """One file's place in the cache: compressed blocks of rows, their index, and what was rejected."""
 
+import hashlib
 import json
+import os
 import shutil
 import zlib
 from collections import Counter
@@ -14,7 +16,7 @@ from numpy.typing import NDArray
 
 from surefoot.data.rows import KEY, sizes
 from surefoot.errors import GaveUp
-from surefoot.protocols import Parsed, Rejected
+from surefoot.protocols import FILTERED, Parsed, Rejected
 
 # Small enough that a few megabytes of blocks sample a whole corpus, large enough to read quickly.
 BLOCK_BYTES = 64 << 10
@@ -31,6 +33,7 @@ BLOCK = np.dtype(
     ]
 )
 _BLOCKS, _INDEX, _KEYS, _REJECTED, _ABOUT = "blocks", "index", "keys", "rejected", "entry.json"
+_DEPENDS = "depends"
 
 
 class CacheDamaged(GaveUp):
@@ -70,21 +73,27 @@ class EntryWriter:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._lengths = dict.fromkeys((_BLOCKS, _INDEX, _KEYS, _REJECTED), 0)
-        self._checksums = dict.fromkeys((_INDEX, _KEYS, _REJECTED), 0)
+        self._lengths = dict.fromkeys((_BLOCKS, _INDEX, _KEYS, _REJECTED, _DEPENDS), 0)
+        self._checksums = dict.fromkeys((_INDEX, _KEYS, _REJECTED, _DEPENDS), 0)
         self._labels: Counter[str] = Counter()
-        self._rejected = 0
+        self._rejected = self._filtered = 0
+        self._state, self._left_out = hashlib.sha256(), hashlib.sha256()
         folder.mkdir()
         for name in self._lengths:
             (folder / name).touch()
 
     def append(self, packed: Packed) -> None:
         packed.places["offset"] += self._lengths[_BLOCKS]
+        needs = dict.fromkeys(name for row in packed.rejected for name in row.depends_on)
+        for name in needs:
+            self._state.update(_state(name))
+        self._left_out.update(b"".join(b"%d " % r.line for r in packed.rejected if r.depends_on))
         parts = {
             _BLOCKS: packed.blocks,
             _INDEX: packed.places.tobytes(),
             _KEYS: packed.keys,
-            _REJECTED: "".join(json.dumps(row) + "\n" for row in packed.rejected).encode(),
+            _REJECTED: "".join(json.dumps(row[:4]) + "\n" for row in packed.rejected).encode(),
+            _DEPENDS: "".join(json.dumps(name) + "\n" for name in needs).encode(),
         }
         for name, content in parts.items():
             with (self.folder / name).open("ab") as file:
@@ -93,12 +102,21 @@ class EntryWriter:
             self._checksums[name] = zlib.crc32(parts[name], checksum)
         self._labels += packed.labels
         self._rejected += len(packed.rejected)
+        self._filtered += sum(row.code == FILTERED for row in packed.rejected)
+
+    @property
+    def state(self) -> str | None:
+        """Of the other files that its rejections depend on, as they were. See `state_now`."""
+        return self._state.hexdigest()[:32] if self._lengths[_DEPENDS] else None
 
     def finish(self, digest: str) -> None:
+        if self.state:  # the same file now stands for other rows when those files are mended
+            digest += f"-{self._left_out.hexdigest()}"
         about = {
             "digest": digest,
             "labels": self._labels,
             "rejected": self._rejected,
+            "filtered": self._filtered,
             "lengths": self._lengths,
             "checksums": self._checksums,
         }
@@ -123,6 +141,7 @@ class Entry:
         self.digest: str = about["digest"]
         self.labels: Counter[str] = Counter(about["labels"])
         self.rejected: int = about["rejected"]
+        self.filtered: int = about.get("filtered", 0)
 
     def index(self) -> NDArray[np.void]:
         return np.fromfile(self.folder / _INDEX, BLOCK)
@@ -155,6 +174,27 @@ class Entry:
             f"The cached copy of {self.file} was damaged and has been removed. "
             f"If this happens again, check the disk that holds {self.folder.parent}."
         )
+
+
+def state_now(folder: Path) -> str | None:
+    """What `EntryWriter.state` would be today. None if the entry is gone or damaged."""
+    state = hashlib.sha256()
+    try:
+        with (folder / _DEPENDS).open() as file:
+            for line in file:
+                state.update(_state(str(json.loads(line))))
+    except (OSError, ValueError):
+        return None
+    return state.hexdigest()[:32]
+
+
+def _state(name: str) -> bytes:
+    """A relative name is looked up from the working folder, and a bare one as a program too."""
+    state: list[object] = [name, None if os.path.dirname(name) else shutil.which(name)]
+    if os.path.exists(name):
+        status = os.stat(name)
+        state += status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return ascii(state).encode()
 
 
 def _crc(path: Path) -> int:

@@ -33,7 +33,8 @@ def ingest(
         return entry_name(key, *map(file_identity, [path, *reader.files_beside(path)]))
 
     names = {path: name_of(path) for split in splits for path in split}
-    found = {path: cache.find(name, str(path)) for path, name in names.items()}
+    current = cache.current(names.values())
+    found = {path: cache.find(current[name], str(path)) for path, name in names.items()}
     entries: dict[Path, Entry] = {path: entry for path, entry in found.items() if entry}
     missing = [path for path in names if path not in entries]
     unreadable: list[UnreadableFile] = []

@@ -53,7 +53,7 @@ def check_all(
     rejected: list[Rejected] = []
     for line, record in records:
         if isinstance(record, BadExample):
-            rejected.append(Rejected(line, record.code, record.message))
+            rejected.append(_rejected(line, record, record.id))
             continue
         name = None if record.get("id") is None else str(record["id"])
         try:
@@ -61,7 +61,7 @@ def check_all(
             if not 0 < example.size < float("inf"):
                 raise BadExample("empty", f"Its size is {example.size}. Remove the row.")
         except BadExample as problem:
-            rejected.append(Rejected(line, problem.code, problem.message, name))
+            rejected.append(_rejected(line, problem, name))
         else:
             examples.append(example)
             lines.append(line)
@@ -69,6 +69,10 @@ def check_all(
     keys = (repr(dict(e.fields)) if e.key is None else e.key for e in examples)
     rows = make_rows(_columns(examples), lines, [e.size for e in examples], keys, ids)
     return Parsed(rows, rejected)
+
+
+def _rejected(line: int, problem: BadExample, name: str | None) -> Rejected:
+    return Rejected(line, problem.code, problem.message, name, problem.depends_on)
 
 
 def _columns(examples: list[Example]) -> dict[str, pa.Array]:

@@ -12,7 +12,7 @@ from surefoot.data.ingest import ingest
 from surefoot.data.text import UnreadableFile
 from surefoot.errors import InputError
 from surefoot.events import Listener, describe, notice
-from surefoot.protocols import Rejected
+from surefoot.protocols import FILTERED, Rejected
 from surefoot.quantities import as_bytes
 from surefoot.tasks.registry import Reading, Recipe
 from surefoot.training.settings import Settings
@@ -87,13 +87,17 @@ class Inputs:
         for split, corpus in self.splits.items():
             yield from map(str, self.unreadable[split])
             total = corpus.examples + corpus.rejected
-            if corpus.rejected > max_bad_fraction * total or corpus.rejected == total > 0:
-                first = "".join(f"\n  {describe(p)}" for p in islice(corpus.problems(split), 3))
+            if corpus.bad > max_bad_fraction * total or (corpus.bad and not corpus.examples):
+                bad = (p for p in corpus.problems(split) if p["code"] != FILTERED)
+                first = "".join(f"\n  {describe(p)}" for p in islice(bad, 3))
                 way_out = ", or raise guard.max_bad_fraction" if corpus.examples else ""
                 yield (
-                    f"{corpus.rejected:,} of {total:,} {split} rows are bad. The first:{first}\n"
+                    f"{corpus.bad:,} of {total:,} {split} rows are bad. The first:{first}\n"
                     f"`surefoot check` lists them all. Mend them{way_out}."
                 )
+            elif total and not corpus.examples:
+                first = describe(next(corpus.problems(split)))
+                yield f"All {total:,} {split} rows are filtered out. The first:\n  {first}"
             elif not total and not self.unreadable[split]:
                 files = ", ".join(entry.file for entry in corpus.entries[:3])
                 yield f"The {split} data has no rows ({files}). Check that it is the right file."
