@@ -2,7 +2,9 @@
 
 import io
 import json
+import math
 import os
+import re
 import subprocess
 import threading
 from collections.abc import Iterator
@@ -22,6 +24,7 @@ OVERSHOOT = 0.5
 
 _BLOCK = 1 << 20
 _UNKNOWN_SIZE = range(0x7FFF0000, 0x80000001), (0, 0xFFFFFFFF)  # what writers to a pipe leave
+_UNKNOWN_LENGTH = 1 << 60  # libsndfile then gives the largest number that it has
 _MP3_LEAD = 16 * 1152  # a frame borrows bits from those before it, so decoding starts early
 _COMMAND_SECONDS = 600
 _STDERR = threading.Lock()
@@ -88,8 +91,6 @@ def read_features(clip: Clip) -> Samples:
     except Exception as error:  # each kind of storage fails in its own way
         reason = f"cannot be read as features ({error!r:.200}). {way_out}"
         raise _bad(clip, "unreadable-audio", reason) from error
-    if frames.ndim == 3:  # [channels, frames, bins]
-        frames = frames[clip.channel or 0]
     if frames.shape[1:] != (stored.num_features,):
         raise _bad(clip, "unreadable-audio", f"holds features of shape {frames.shape}. {way_out}")
     seconds = len(frames) * stored.frame_shift
@@ -102,17 +103,27 @@ def read_features(clip: Clip) -> Samples:
     return frames
 
 
+def words_of(command: str) -> list[str]:
+    return re.findall(r"[^\s\0|;&<>'\"]+", command)
+
+
 def _bad(clip: Clip, code: str, reason: str) -> BadExample:
     if not clip.command:
         return BadExample(code, f"{clip.source} {reason}", [clip.source, *clip.elsewhere])
-    folder = clip.folder or "."
-    # What a command needs cannot be known, so it is tried again in every run.
-    needs = [] if code == "command-not-allowed" else [folder]
-    return BadExample(code, f"`{clip.source:.200}` {reason}", needs)
+    # Any of its words may be a file or a program that it lacks.
+    words = [] if code == "command-not-allowed" else words_of(clip.source)
+    needs = [*words, *(os.path.join(clip.folder or "", word) for word in words)]
+    return BadExample(code, f"`{clip.source:.200}` {reason}", filter(_may_be_file, needs))
+
+
+def _may_be_file(path: str) -> bool:
+    return os.path.isfile(path) or not os.path.exists(path)
 
 
 def _missing(clip: Clip) -> BadExample:
     way_out = "Mend the path, or --set options.audio_root=FOLDER if it is relative to another."
+    if clip.features:
+        way_out += " To read the audio instead: --set options.features=false"
     return _bad(clip, "missing-audio", f"does not exist. {way_out}")
 
 
@@ -180,7 +191,9 @@ def _decode(clip: Clip, file: IO[bytes]) -> tuple[Samples, int]:
     with sound:
         rate, total = sound.samplerate, sound.frames
         first = round(clip.start * rate)
-        last = total if clip.duration is None else first + round(clip.duration * rate)
+        to_end = clip.duration is None or clip.duration == -1
+        last = total if to_end else first + round((clip.duration or 0) * rate)
+        damage = container.damage or _shortfall(sound)
         blocks, at = [np.zeros((0, sound.channels), np.float32)], min(first, total)
         try:
             if 0 < first < total:
@@ -195,18 +208,17 @@ def _decode(clip: Clip, file: IO[bytes]) -> tuple[Samples, int]:
                     break
         except soundfile.LibsndfileError as error:
             raise _cut_short(clip, f"decoding fails ({error.error_string.rstrip('.')})") from error
-    if container.damage and (clip.duration is None or at < last):
-        raise _cut_short(clip, container.damage)
-    if container.counted and at < min(last, total) and total < 1 << 60:
+    if damage and (to_end or at < last):
+        raise _cut_short(clip, damage)
+    if container.counted and at < min(last, total) and total < _UNKNOWN_LENGTH:
         raise _cut_short(clip, f"it ends at {at / rate:.2f} s of {total / rate:.2f}")
-    if first > at or (first and first == at) or (clip.duration and last > at + OVERSHOOT * rate):
-        needed = clip.start + (clip.duration or 0)
-        if first < last or clip.duration is None:
-            reason = (
-                f"ends at {at / rate:.2f} s, and the utterance reaches to {needed:.2f} s. "
-                "Check its times, or copy the audio again."
-            )
-            raise _bad(clip, "truncated-audio", reason)
+    if 0 < first >= at or (not to_end and last > at + OVERSHOOT * rate):
+        reason = (
+            f"ends at {at / rate:.2f} s, and the utterance reaches to "
+            f"{(first if to_end else last) / rate:.2f} s. "
+            "Check its times, or copy the audio again."
+        )
+        raise _bad(clip, "truncated-audio", reason)
     return blocks[1] if len(blocks) == 2 else np.concatenate(blocks), rate
 
 
@@ -263,6 +275,8 @@ def _inspect(file: IO[bytes]) -> _Container:
     head = _bytes_at(file, 0, 1024)
     if head.startswith(b"RIFF"):
         return _wav(file, size)
+    if head.startswith(b"NIST_1A"):
+        return _sphere(head, size)
     if head.startswith(b"OggS"):
         return _Container(None if _ogg_ends(file, size) else "its last page is missing")
     if head.startswith(b"ID3"):
@@ -273,6 +287,27 @@ def _inspect(file: IO[bytes]) -> _Container:
     else:
         return _Container()
     return _Container(counted=b"Xing" in frame or b"Info" in frame, maybe_mp3=True)
+
+
+def _shortfall(sound: Any) -> str | None:
+    """For the rarer containers, from libsndfile's log."""
+    if sound.format in ("AIFF", "AU", "RF64", "W64"):
+        for sizes in re.findall(r"(\d+) \(should be (\d+)\)", sound.extra_info):
+            declared, held = map(int, sizes)
+            if declared > held + 8 and not any(declared in some for some in _UNKNOWN_SIZE):
+                return _fewer(held, declared)
+    return None
+
+
+def _fewer(held: int, declared: int) -> str:
+    return f"it holds {held:,} of the {declared:,} bytes that its header names"
+
+
+def _sphere(head: bytes, size: int) -> _Container:
+    numbers = re.findall(rb"(?:sample_count|channel_count|sample_n_bytes) -\w+ (\d+)", head)
+    declared = math.prod(map(int, numbers))
+    short = declared > size - 1024 >= 0 and b"shorten" not in head
+    return _Container(_fewer(size - 1024, declared) if short else None)
 
 
 def _wav(file: IO[bytes], size: int) -> _Container:
@@ -292,7 +327,7 @@ def _wav(file: IO[bytes], size: int) -> _Container:
                 )
             if declared <= held or any(declared in sizes for sizes in _UNKNOWN_SIZE):
                 return _Container()
-            return _Container(f"it holds {held:,} of the {declared:,} bytes that its header names")
+            return _Container(_fewer(held, declared))
         at += declared + declared % 2
     return _Container("it ends within its header")
 

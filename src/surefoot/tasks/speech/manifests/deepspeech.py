@@ -1,0 +1,11 @@
+"""DeepSpeech's CSV files. Their wav_filesize is often wrong, and is not read."""
+
+from surefoot.data.records import Record
+from surefoot.tasks.speech.manifests import fields
+
+COLUMNS = "wav_filename", "transcript"
+
+
+def utterance(row: Record, places: fields.Places) -> Record:
+    clip = places.file(fields.path_in(row, "wav_filename"))
+    return fields.utterance(None, row, "transcript", clip)

@@ -1,0 +1,93 @@
+"""What all formats share: checked values, and where a relative path leads."""
+
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from surefoot.data.records import Record
+from surefoot.errors import BadExample
+from surefoot.tasks.speech.audio import Clip, words_of
+
+Rows = Iterator[tuple[int, Record | BadExample]]
+"""Line numbers, each with a row or the reason that there is none."""
+
+
+class Places:
+    """The folders that a manifest's paths may be relative to, in the order that they are tried."""
+
+    def __init__(self, folder: Path, root: str | None) -> None:
+        folder = folder.resolve()
+        own = [str(folder), "", *map(str, folder.parents)]  # "" is the working folder
+        self._folders = [root, *own] if root else own
+
+    def file(self, *spellings: str) -> Clip:
+        """The whole of the first that exists. Its absence is for `audio.read` to report."""
+        names = [os.path.expanduser(name) for name in spellings]
+        names += [name.replace("\\", "/") for name in names if "\\" in name]
+        tried = list(dict.fromkeys(os.path.join(f, n) for f in self._folders for n in names))
+        if found := next(filter(os.path.exists, tried), None):
+            return Clip(os.path.realpath(found) if ".." in found else os.path.abspath(found))
+        return Clip(os.path.abspath(tried[0]), elsewhere=tuple(tried[1:]))
+
+    def command(self, command: str) -> Clip:
+        """It runs in the first folder that holds a file that it names, else in the working one."""
+        words = [w for w in words_of(command) if not os.path.isabs(w)]
+        words = [word for word in words if "/" in word or "." in word]
+        holding = (f for f in self._folders if any(os.path.isfile(Path(f, w)) for w in words))
+        return Clip(command, command=True, folder=os.path.abspath(next(holding, "")))
+
+
+def named(problem: BadExample, name: object) -> BadExample:
+    problem.id = None if name is None else str(name)
+    return problem
+
+
+def utterance(name: object, row: Mapping[str, Any], field: str, clip: Clip) -> Record:
+    if not isinstance(text := row.get(field), str | None):
+        raise BadExample("wrong-type", f'"{field}" must be a string, not {text!r:.60}.')
+    return {"id": None if name in (None, "") else str(name), "text": text, "clip": clip}
+
+
+def path_in(row: Mapping[str, Any], field: str) -> str:
+    if (path := row.get(field)) is None:
+        has = ", ".join(name for name in row if row[name] is not None) or "nothing"
+        raise BadExample("missing-field", f'It has no "{field}", but {has:.200}. Add the path.')
+    if not isinstance(path, str) or not path.strip() or "\0" in path:
+        raise BadExample("wrong-type", f'"{field}" must be the path of a file, not {path!r:.60}.')
+    if re.match(r"\w+://", path):
+        raise unsupported(f"{path:.200} is a URL. Download the audio, and name the file.")
+    return path.strip()
+
+
+def number_in(row: Mapping[str, Any], field: str) -> float | None:
+    if (value := row.get(field)) in (None, ""):
+        return None
+    with suppress(TypeError, ValueError, OverflowError):  # reported below
+        if math.isfinite(number := float(value)) and not isinstance(value, bool):
+            return number
+    raise BadExample("wrong-type", f'"{field}" must be a number such as 1.5, not {value!r:.60}.')
+
+
+def channel_in(row: Mapping[str, Any]) -> int | None:
+    if (channel := number_in(row, "channel")) is None:
+        return None
+    if channel < 0 or channel % 1:
+        raise BadExample("wrong-type", f'"channel" must be a whole number from 0, not {channel:g}.')
+    return int(channel)
+
+
+def segment(clip: Clip, start: float | None, duration: float | None) -> Clip:
+    """A duration of -1 is to the end."""
+    start, duration = start or 0, None if duration == -1 else duration
+    if not 0 <= start < 1e9 or not (duration is None or 0 < duration < 1e9):
+        end = "the end" if duration is None else f"{start + duration:g} s"
+        raise BadExample("bad-segment", f"It runs from {start:g} s to {end}. Mend its times.")
+    return clip._replace(start=start, duration=duration)
+
+
+def unsupported(message: str) -> BadExample:
+    return BadExample("unsupported-audio", message)

@@ -1,0 +1,43 @@
+"""Rows of one file, looked up by the ids in another. They are on disk, so any size will do."""
+
+import json
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from surefoot.errors import BadExample, InputError
+
+
+class Index:
+    def __init__(self, database: sqlite3.Connection, path: Path) -> None:
+        self._database, self._path = database, path
+
+    def get(self, name: str) -> Any:
+        """None if it is not there."""
+        query = "SELECT value FROM rows WHERE name = ? LIMIT 2"
+        found = self._database.execute(query, [json.dumps(name)]).fetchall()
+        if len(found) > 1:
+            message = f"{name} stands more than once in {self._path}. Keep one of them."
+            raise BadExample("duplicate-id", message)
+        return json.loads(found[0][0]) if found else None
+
+    def __contains__(self, name: str) -> bool:
+        query = "SELECT 1 FROM rows WHERE name = ?"
+        return self._database.execute(query, [json.dumps(name)]).fetchone() is not None
+
+
+@contextmanager
+def indexed(path: Path, rows: Iterable[tuple[str, object]]) -> Iterator[Index]:
+    try:
+        # With no name, it is a temporary file that goes when it is closed or the process dies.
+        with closing(sqlite3.connect("", check_same_thread=False)) as database:
+            database.execute("CREATE TABLE rows (name TEXT, value TEXT)")
+            encoded = ((json.dumps(name), json.dumps(value)) for name, value in rows)
+            database.executemany("INSERT INTO rows VALUES (?, ?)", encoded)
+            database.execute("CREATE INDEX names ON rows (name)")
+            yield Index(database, path)
+    except sqlite3.OperationalError as error:
+        message = f"Cannot index {path} ({error}). Set TMPDIR to a folder with room for a copy."
+        raise InputError(message) from error

@@ -1,0 +1,90 @@
+"""Kaldi's data folders: wav.scp, with text and segments if it has them."""
+
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+from surefoot.data import text
+from surefoot.data.records import Record
+from surefoot.errors import BadExample
+from surefoot.tasks.speech.manifests import fields
+from surefoot.tasks.speech.manifests.joining import Index, indexed
+
+_NAMES = "text", "segments", "wav.scp"
+
+
+def files(folder: Path) -> list[Path]:
+    """The first stands for all. There are none if it is not a Kaldi folder."""
+    found = {}
+    for name in _NAMES:
+        if there := [p for p in (folder / name, folder / f"{name}.gz") if p.is_file()]:
+            found[name] = there[0]
+    return list(found.values()) if "wav.scp" in found else []
+
+
+def is_part(path: Path) -> bool:
+    name = path.name.removesuffix(".gz")
+    return ("." not in name or name.endswith(".scp")) and bool(files(path.parent))
+
+
+def rows(path: Path) -> fields.Rows:
+    """In the order of `path`. Utterances that have no line in `text` follow its last."""
+    paths = {file.name.removesuffix(".gz"): file for file in files(path.parent)}
+    with ExitStack() as stack:
+        tables = {
+            name: stack.enter_context(indexed(file, (line[1:] for line in _lines(file))))
+            for name, file in paths.items()
+        }
+        number = 0
+        for number, name, _ in _lines(path):
+            yield number, _joined(name, tables)
+        if "text" in tables:
+            others = (name for _, name, _ in _lines(paths.get("segments", paths["wav.scp"])))
+            untold = (name for name in others if name not in tables["text"])
+            for past, name in enumerate(untold, number + 1):
+                yield past, _joined(name, tables)
+
+
+def utterance(row: Record, places: fields.Places) -> Record:
+    if row["wav.scp"].endswith("|"):
+        clip = places.command(row["wav.scp"][:-1].strip())
+    elif re.search(r"\.ark:\d+$", row["wav.scp"]):
+        way_out = "Name an audio file, or a command: wav-copy ARCHIVE:OFFSET - |"
+        raise fields.unsupported(f"{row['wav.scp']} is inside a Kaldi archive. {way_out}")
+    else:
+        clip = places.file(fields.path_in(row, "wav.scp"))
+    start, end = fields.number_in(row, "start") or 0, fields.number_in(row, "end")
+    clip = fields.segment(clip, start, None if end is None or end == -1 else max(0, end - start))
+    return fields.utterance(row["id"], row, "text", clip._replace(channel=fields.channel_in(row)))
+
+
+def _lines(path: Path) -> Iterator[tuple[int, str, str]]:
+    for number, line in enumerate(text.lines(path), 1):
+        if parts := line.split(maxsplit=1):
+            yield number, parts[0], "".join(parts[1:]).strip()
+
+
+def _joined(name: str, tables: dict[str, Index]) -> Record | BadExample:
+    row, recording = {"id": name}, name
+    try:
+        if "text" in tables:
+            row["text"] = tables["text"].get(name)
+        if "segments" in tables:
+            recording, *times = _needed(name, tables, "segments").split()
+            if len(times) not in (2, 3):
+                message = "Its line in segments must be: utterance recording start end."
+                raise BadExample("bad-segment", message)
+            row.update(zip(("start", "end", "channel"), times, strict=False))
+        row["wav.scp"] = _needed(recording, tables, "wav.scp")
+        text.check_decoded("".join(filter(None, row.values())))
+    except BadExample as problem:
+        return fields.named(problem, name.encode(errors="replace").decode())
+    return row
+
+
+def _needed(name: str, tables: dict[str, Index], table: str) -> str:
+    if not (value := tables[table].get(name)):
+        message = f"{table} has nothing for {name!r}. Add it there, or remove the utterance."
+        raise BadExample("missing-audio", message)
+    return str(value)

@@ -1,0 +1,265 @@
+import gzip
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from pyarrow import parquet
+
+from helpers import write_jsonl
+from surefoot.data import text
+from surefoot.data.rows import check_all
+from surefoot.errors import BadExample, InputError
+from surefoot.tasks.speech import audio, voices
+from surefoot.tasks.speech.audio import Clip
+from surefoot.tasks.speech.manifests import Manifests
+
+soundfile = pytest.importorskip("soundfile")
+
+
+def read(*patterns, **options):
+    """As helpers do it: the chunks travel to other processes."""
+    manifests = Manifests(**options)
+    files = manifests.find_files(map(str, patterns))
+    chunks = [pickle.loads(pickle.dumps(c)) for f in files for c in manifests.split_file(f)]
+    return [record for chunk in chunks for _, record in manifests.records(chunk)]
+
+
+def brief(records):
+    return [
+        (r.id, r.code)
+        if isinstance(r, BadExample)
+        else (r["id"], r["text"], Path(r["clip"].source).name, *r["clip"][1:3])
+        for r in records
+    ]
+
+
+def put(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(content)
+    return folder
+
+
+def test_native_rows_and_their_faults(tmp_path):
+    rows = [
+        {"audio": "a.wav", "text": "one", "id": 7, "start": 1, "duration": 2.5, "channel": 1},
+        {"audio": "b.wav"},
+        {"id": "c", "text": "three"},
+        {"id": "d", "audio": "d.wav", "text": 4},
+        {"id": "e", "audio": "e.wav", "start": "soon"},
+        {"id": "f", "audio": "f.wav", "duration": -2},
+        {"id": "g", "audio": "s3://bucket/g.wav"},
+        "bad",
+    ]
+    records = read(write_jsonl(tmp_path / "a.jsonl", rows))
+    assert brief(records) == [
+        ("7", "one", "a.wav", 1, 2.5),
+        (None, None, "b.wav", 0, None),
+        ("c", "missing-field"),
+        ("d", "wrong-type"),
+        ("e", "wrong-type"),
+        ("f", "bad-segment"),
+        ("g", "unsupported-audio"),
+        (None, "unreadable"),
+    ]
+    assert records[0]["clip"].channel == 1
+    assert check_all([(3, records[2])], None).rejected[0].id == "c"
+
+
+def test_parquet_and_arrays_are_read_in_small_chunks(tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "CHUNK_CHARACTERS", 50)
+    rows = [{"audio": f"{n}.wav", "text": f"], {n}"} for n in range(600)]
+    parquet.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    put(tmp_path, {"a.json": json.dumps(rows, indent=1), "cut.json": json.dumps(rows)[:-9]})
+    for path in tmp_path / "a.parquet", tmp_path / "a.json":
+        assert [chunk.line for chunk in Manifests().split_file(path)] == [1, 257, 513]
+        assert [record["text"] for record in read(path)] == [row["text"] for row in rows]
+    with pytest.raises(InputError, match=r"cut\.json:600"):
+        read(tmp_path / "cut.json")
+
+
+def test_a_nemo_duration_counts_only_with_an_offset(tmp_path):
+    row = {"audio_filepath": "a.wav", "text": "one", "duration": 2.0}
+    records = read(write_jsonl(tmp_path / "a.json", [row, {**row, "offset": 0}]))
+    assert brief(records) == [(None, "one", "a.wav", 0, None), (None, "one", "a.wav", 0, 2)]
+
+
+def test_a_relative_path_is_tried_in_order(tmp_path, monkeypatch):
+    order = ["root", "corpus/lists", "working", "corpus"]
+    put(tmp_path, {f"{folder}/wav/a.wav": "" for folder in order})
+    path = write_jsonl(tmp_path / "corpus/lists/a.jsonl", [{"audio": "wav/a.wav"}])
+    monkeypatch.chdir(tmp_path / "working")
+    for folder in order:
+        assert read(path, audio_root="../root")[0]["clip"] == Clip(f"{tmp_path}/{folder}/wav/a.wav")
+        (tmp_path / folder / "wav/a.wav").unlink()
+    missing = Manifests().clip_of("wav/a.wav", path.parent)
+    assert (missing.source, missing.elsewhere[0]) == (f"{path.parent}/wav/a.wav", "wav/a.wav")
+
+
+def test_kaldi_files_are_joined_in_any_order(tmp_path):
+    files = {
+        "wav.scp": "r2 cat audio/b.wav |\nr1\tmy a.wav\nr3 x.wav\nr3 y.wav\n",
+        "segments": "u3 r2 1 -1\nu1 r1 0.5 2\nu2 r9 0 1\nu5 r1 2 3\nu6 r1 2 1\nu7 r3 0 1\n",
+        "text": "u1 one  two\nu2 two\nu3\nu4 four\nu6 six\nu7 seven\n",
+        "utt2spk": "",
+        "split2/1/wav.scp": "r1 a.wav\n",
+    }
+    folder = put(tmp_path / "data/train", files)
+    put(tmp_path, {"audio/b.wav": ""})
+    for named in folder, folder / "utt2spk", folder / "*2spk", folder / "wav.scp", tmp_path:
+        assert brief(records := read(named)) == [
+            ("u1", "one  two", "my a.wav", 0.5, 1.5),
+            ("u2", "missing-audio"),
+            ("u3", "", "b.wav", 1, None),
+            ("u4", "missing-audio"),
+            ("u6", "bad-segment"),
+            ("u7", "duplicate-id"),
+            ("u5", None, "my a.wav", 2, 1),
+        ]
+    assert records[2]["clip"] == Clip("cat audio/b.wav", 1, command=True, folder=str(tmp_path))
+    assert Manifests().files_beside(folder / "text") == [folder / "segments", folder / "wav.scp"]
+
+
+def test_deepspeech_and_common_voice(tmp_path):
+    voice = 'client_id\tpath\tsentence\nc\ta.mp3\t"Hello, she said\nc\tb\t"Yes" or "no"\n'
+    speech = 'wav_filename,wav_filesize,transcript\na.wav,0,"one, two"\n'
+    put(tmp_path, {"a.csv": speech, "cv/train.tsv": voice, "cv/clips/b.mp3": ""})
+    assert brief(records := read(tmp_path)) == [
+        (None, "one, two", "a.wav", 0, None),
+        (None, '"Hello, she said', "a.mp3", 0, None),
+        (None, '"Yes" or "no"', "b.mp3", 0, None),
+    ]
+    assert records[2]["clip"] == Clip(str(tmp_path / "cv/clips/b.mp3"))
+    put(tmp_path, {"cv/test.tsv": voice})
+    with pytest.raises(InputError, match=r"--train .*train\.tsv"):
+        read(tmp_path)
+
+
+def test_what_is_no_manifest_is_refused_with_the_way_out(tmp_path):
+    put(tmp_path, {"a.csv": "file,words\na.wav,one\n", "a.wav": ""})
+    with pytest.raises(InputError, match="no list of utterances"):
+        read(tmp_path / "a.csv")
+    with pytest.raises(InputError, match="Name a manifest"):
+        read(tmp_path / "a.wav")
+
+
+def test_everything_also_takes_audio_with_no_text(tmp_path):
+    files = {
+        "noise/b/2.WAV": "",
+        "noise/a/1.flac": "",
+        "noise/ANNOTATIONS": "x",
+        "noise/about.csv": "name,kind\n",
+        "list.txt": "noise/a/1.flac\n\nnoise/b/2.WAV\n",
+        "kaldi/wav.scp": "r1 noise/a/1.flac\n",
+    }
+    put(tmp_path, files)
+
+    def found(name):
+        records = Manifests().everything([str(tmp_path / name)])
+        return [(line, r["id"], r["text"], r["clip"].source) for _, line, r in records]
+
+    one, two = str(tmp_path / "noise/a/1.flac"), str(tmp_path / "noise/b/2.WAV")
+    assert found("noise") == found("noise/*/*") == [(1, None, None, one), (1, None, None, two)]
+    assert found("list.txt") == [(1, None, None, one), (3, None, None, two)]
+    assert found("kaldi") == [(1, "r1", None, one)]
+
+
+@pytest.fixture
+def lhotse():
+    return pytest.importorskip("lhotse")
+
+
+@pytest.fixture
+def prepared(tmp_path, lhotse):
+    """One recording, its two supervisions, and its cut."""
+    samples = np.concatenate([samples for samples, _ in voices.utterances(5, 0)])[:48_000]
+    soundfile.write(tmp_path / "r.wav", samples, 16_000)
+    recordings = lhotse.RecordingSet([lhotse.Recording.from_file(tmp_path / "r.wav")])
+    spans = [("b", 1.5, 1.0), ("a", 0.25, 0.75)]
+    supervisions = lhotse.SupervisionSet(
+        [lhotse.SupervisionSegment(name, "r", *times, text=name.upper()) for name, *times in spans]
+    )
+    return recordings, supervisions, lhotse.CutSet.from_manifests(recordings, supervisions)
+
+
+def test_lhotse_manifests_of_each_kind_give_the_same_utterances(tmp_path, prepared):
+    names = "x_recordings.jsonl.gz", "x_supervisions.json", "x_cuts.json.gz", "cuts/a.jsonl"
+    (tmp_path / "cuts").mkdir()
+    for manifest, name in zip([*prepared, prepared[2]], names, strict=True):
+        manifest.to_file(tmp_path / name)
+    expected = [("a", "A", "r.wav", 0.25, 0.75), ("b", "B", "r.wav", 1.5, 1)]
+    for name in *names, "x_[rs]*":
+        assert sorted(brief(read(tmp_path / name))) == expected
+    (tmp_path / names[3]).unlink()
+    assert sorted(brief(read(tmp_path))) == expected
+    alone = [record for *_, record in Manifests().everything([str(tmp_path / names[0])])]
+    assert brief(alone) == [("r", None, "r.wav", 0, None)]
+
+
+@pytest.mark.parametrize("speed", [0.9, 1.1])
+def test_a_perturbed_cut_sounds_as_it_does_in_lhotse(tmp_path, prepared, speed):
+    cuts = prepared[2].perturb_speed(speed).perturb_volume(0.5).trim_to_supervisions().to_eager()
+    cuts.to_file(tmp_path / "cuts.jsonl")
+    for record, cut in zip(read(tmp_path / "cuts.jsonl"), cuts, strict=True):
+        ours, theirs = audio.read(record["clip"], 16_000), cut.load_audio()[0]
+        assert abs(len(ours) - len(theirs)) <= 1
+        ours, theirs = (np.square(s[:9600]).reshape(-1, 800).mean(1) for s in (ours, theirs))
+        assert ours == pytest.approx(theirs, rel=0.15, abs=1e-5)
+
+
+@pytest.mark.parametrize("writer", ["LilcomChunkyWriter", "LilcomFilesWriter", "NumpyFilesWriter"])
+def test_stored_features_are_those_that_lhotse_loads(
+    tmp_path, prepared, lhotse, writer, monkeypatch
+):
+    pytest.importorskip("lilcom")
+    monkeypatch.chdir(tmp_path)
+    storage = getattr(lhotse, writer)
+    cuts = prepared[2].compute_and_store_features(lhotse.Fbank(), "feats", storage_type=storage)
+    cuts = cuts.to_eager().map(lambda cut: cut.truncate(offset=0.1)).to_eager()
+    cuts.to_file(path := tmp_path / "cuts.jsonl.gz")
+    expected = [cut.load_features() for cut in cuts.trim_to_supervisions()]
+    monkeypatch.chdir(tmp_path.parent)
+    clips = [Clip.unpack(record["clip"].pack()) for record in read(path)]
+    for clip, frames in zip(sorted(clips), expected, strict=True):
+        assert np.array_equal(audio.read_features(clip), frames)
+    assert {record["clip"].features for record in read(path, features=False)} == {None}
+    Path(clip.source).write_bytes(Path(clip.source).read_bytes()[:300])
+    with pytest.raises(BadExample, match=r"options\.features=false"):
+        audio.read_features(clip)
+
+
+def test_lhotse_channels(tmp_path, lhotse):
+    soundfile.write(tmp_path / "r.wav", np.tile([0.5, 0.25], (1600, 1)), 16_000)
+    both = lhotse.Recording.from_file(tmp_path / "r.wav").to_cut()
+    lhotse.CutSet([both, *both.to_mono()]).to_file(tmp_path / "cuts.jsonl")
+    levels = [audio.read(r["clip"], 16_000).mean() for r in read(tmp_path / "cuts.jsonl")]
+    assert levels == [0.375, 0.5, 0.25]
+
+
+def test_cuts_that_cannot_be_read_say_why(tmp_path, prepared):
+    cut = next(iter(prepared[2]))
+    cuts = [cut.pad(4), cut.perturb_tempo(1.1), cut.truncate(offset=1.2, duration=0.5)]
+    rows = [*(one.to_dict() for one in cuts), {"id": "x", "type": "MonoCut", "recording": [1]}]
+    records = read(write_jsonl(tmp_path / "cuts.jsonl", rows))
+    codes = [*["unsupported-audio"] * 3, "bad-segment", "unreadable"]
+    assert [record.code for record in records] == codes
+    assert "MixedCut" in records[0].message and "Tempo" in records[1].message
+
+
+def test_files_that_other_tools_wrote(real_data):
+    formats = real_data / "formats"
+    kaldi, pair = (read(formats / tool / "mini_librispeech") for tool in ("kaldi", "lhotse"))
+    assert len(kaldi) == 38 and all(record["clip"].command for record in kaldi)
+    assert sorted(brief(kaldi)) == sorted(brief(pair))
+    assert [r["text"] for r in read(formats / "nemo/an4_val.json")][:2] == ["no", "go"]
+    assert [r["clip"][1:3] for r in read(formats / "lhotse/ami_cuts.json")] == [
+        (1.46, 1.36),
+        (3.36, 1),
+    ]
+    welsh = formats / "common_voice/cy_dev.tsv.gz"
+    lines = gzip.decompress(welsh.read_bytes()).decode().splitlines()[1:]
+    assert [r["text"] for r in read(welsh)] == [line.split("\t")[2] for line in lines]
+    assert len(audio.read(read(formats / "deepspeech")[0]["clip"], 16_000)) == 90_664
