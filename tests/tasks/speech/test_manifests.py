@@ -139,7 +139,9 @@ def test_deepspeech_and_common_voice(tmp_path):
 
 
 def test_what_is_no_manifest_is_refused_with_the_way_out(tmp_path):
-    put(tmp_path, {"a.csv": "file,words\na.wav,one\n", "a.wav": ""})
+    put(tmp_path, {"a.csv": "file,words\na.wav,one\n", "a.wav": "", "a.tsv": "path,sentence\n"})
+    with pytest.raises(InputError, match="not separated by tabs"):
+        read(tmp_path / "a.tsv")
     with pytest.raises(InputError, match="no list of utterances"):
         read(tmp_path / "a.csv")
     with pytest.raises(InputError, match="Name a manifest"):
@@ -210,6 +212,7 @@ def test_a_perturbed_cut_sounds_as_it_does_in_lhotse(tmp_path, prepared, speed):
         assert ours == pytest.approx(theirs, rel=0.15, abs=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:__array_wrap__")
 @pytest.mark.parametrize("writer", ["LilcomChunkyWriter", "LilcomFilesWriter", "NumpyFilesWriter"])
 def test_stored_features_are_those_that_lhotse_loads(
     tmp_path, prepared, lhotse, writer, monkeypatch
@@ -218,7 +221,7 @@ def test_stored_features_are_those_that_lhotse_loads(
     monkeypatch.chdir(tmp_path)
     storage = getattr(lhotse, writer)
     cuts = prepared[2].compute_and_store_features(lhotse.Fbank(), "feats", storage_type=storage)
-    cuts = cuts.to_eager().map(lambda cut: cut.truncate(offset=0.1)).to_eager()
+    cuts = lhotse.CutSet([cut.truncate(offset=0.1) for cut in cuts])
     cuts.to_file(path := tmp_path / "cuts.jsonl.gz")
     expected = [cut.load_features() for cut in cuts.trim_to_supervisions()]
     monkeypatch.chdir(tmp_path.parent)

@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache
@@ -25,7 +26,8 @@ OVERSHOOT = 0.5
 _BLOCK = 1 << 20
 _UNKNOWN_SIZE = range(0x7FFF0000, 0x80000001), (0, 0xFFFFFFFF)  # what writers to a pipe leave
 _UNKNOWN_LENGTH = 1 << 60  # libsndfile then gives the largest number that it has
-_MP3_LEAD = 16 * 1152  # a frame borrows bits from those before it, so decoding starts early
+_MPEG_1 = 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320  # kilobits a second
+_MPEG_2 = 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160
 _COMMAND_SECONDS = 600
 _STDERR = threading.Lock()
 
@@ -74,7 +76,8 @@ def read(clip: Clip, rate: int, speed: float = 1.0, run_commands: bool = False) 
         samples = require("soxr", "speech", "Resampling audio").resample(samples, played_at, rate)
     if len(samples) < length:
         samples = np.pad(samples, (0, length - len(samples)))
-    return np.clip(samples[:length] * np.float32(clip.gain), -1, 1)
+    clipped: Samples = np.clip(samples[:length] * np.float32(clip.gain), -1, 1)
+    return clipped
 
 
 def read_features(clip: Clip) -> Samples:
@@ -113,7 +116,7 @@ def _bad(clip: Clip, code: str, reason: str) -> BadExample:
     # Any of its words may be a file or a program that it lacks.
     words = [] if code == "command-not-allowed" else words_of(clip.source)
     needs = [*words, *(os.path.join(clip.folder or "", word) for word in words)]
-    return BadExample(code, f"`{clip.source:.200}` {reason}", filter(_may_be_file, needs))
+    return BadExample(code, f"`{clip.source:.200}` {reason}", [n for n in needs if _may_be_file(n)])
 
 
 def _may_be_file(path: str) -> bool:
@@ -138,6 +141,8 @@ def _open(clip: Clip, run_commands: bool) -> IO[bytes]:
         if os.path.exists(clip.source):
             raise _bad(clip, "unreadable-audio", "is not a file. Name an audio file.")
         raise _missing(clip)
+    if clip.source.lower().endswith(".raw"):
+        raise _bad(clip, "unreadable-audio", "has no header to give its rate. Convert it to WAV.")
     try:
         return open(clip.source, "rb", buffering=0)
     except OSError as error:
@@ -179,7 +184,8 @@ def _decode(clip: Clip, file: IO[bytes]) -> tuple[Samples, int]:
     hushed = _hushed if container.maybe_mp3 else nullcontext
     try:
         with hushed():
-            sound = _sound_file()(container.mended or (file if clip.command else clip.source))
+            source = file if clip.command else os.fsencode(clip.source)
+            sound = _sound_file()(container.mended or source)
     except soundfile.LibsndfileError as error:
         if container.damage:
             raise _cut_short(clip, container.damage) from error
@@ -197,7 +203,7 @@ def _decode(clip: Clip, file: IO[bytes]) -> tuple[Samples, int]:
         blocks, at = [np.zeros((0, sound.channels), np.float32)], min(first, total)
         try:
             if 0 < first < total:
-                lead = min(first, _MP3_LEAD) if sound.format == "MP3" else 0
+                lead = min(first, _lead(sound, first))
                 with hushed():
                     sound.seek(first - lead)
                     sound.read(lead, "float32")
@@ -222,6 +228,16 @@ def _decode(clip: Clip, file: IO[bytes]) -> tuple[Samples, int]:
     return blocks[1] if len(blocks) == 2 else np.concatenate(blocks), rate
 
 
+def _lead(sound: Any, first: int) -> int:
+    """How many samples before `first` decoding must start, to be right from there on."""
+    if sound.format == "MP3":
+        return 16 * 1152  # a frame borrows bits from those before it
+    if sound.subtype == "VORBIS" and sound.frames < _UNKNOWN_LENGTH:
+        # A seek into the last page, of up to 255 packets, lands in the wrong place.
+        return max(0, first - (int(sound.frames) - 256 * 2048))
+    return 0
+
+
 def _mono(clip: Clip, channels: Samples) -> Samples:
     count = channels.shape[1]
     if not len(channels):
@@ -235,7 +251,7 @@ def _mono(clip: Clip, channels: Samples) -> Samples:
         raise _bad(clip, "non-finite-audio", "holds NaN or infinite samples. Make the audio again.")
     if channels.shape[1] == 1:
         return channels[:, 0]
-    mean: Samples = sum(channel / np.float32(count) for channel in channels.T)
+    mean: Samples = np.einsum("ij->i", channels / np.float32(count))  # `mean` is slow on short rows
     return mean
 
 
@@ -281,12 +297,53 @@ def _inspect(file: IO[bytes]) -> _Container:
         return _Container(None if _ogg_ends(file, size) else "its last page is missing")
     if head.startswith(b"ID3"):
         tag = sum(byte << 7 * place for place, byte in enumerate(reversed(head[6:10])))
-        frame = _bytes_at(file, 10 + tag, 64)
-    elif head.startswith(b"\xff"):
-        frame = head[:64]
-    else:
-        return _Container()
-    return _Container(counted=b"Xing" in frame or b"Info" in frame, maybe_mp3=True)
+        return _mp3(file, 10 + tag, size)
+    return _mp3(file, 0, size) if head.startswith(b"\xff") else _Container()
+
+
+def _mp3(file: IO[bytes], start: int, size: int) -> _Container:
+    """With no Xing frame, libsndfile guesses the length and stops there. So one is added."""
+    first = _bytes_at(file, start, 64)
+    if b"Xing" in first or b"Info" in first:
+        return _Container(maybe_mp3=True)
+    guessed, stream = _Container(counted=False, maybe_mp3=True), _bytes_at(file, start, 1 << 18)
+    if size - start > len(stream):
+        if len(_mp3_frames(stream)[0]) <= 1:  # a long one at one bit rate, not worth walking
+            return guessed
+        stream = _bytes_at(file, start, size - start)
+    bit_rates, end = _mp3_frames(stream)
+    if end > len(stream):
+        guessed = guessed._replace(damage="it ends within a frame")
+    if len(bit_rates) <= 1:
+        return guessed
+    header = bytes([0xFF, first[1] | 1, 0x90 | first[2] & 0x0C, first[3]])
+    side_info = {(8, True): 17, (8, False): 32, (0, True): 9, (0, False): 17}
+    xing = header + bytes(side_info[first[1] & 8, first[3] >= 0xC0]) + b"Xing\0\0\0\1"
+    xing = (xing + bit_rates.total().to_bytes(4, "big")).ljust(_mp3_frame_bytes(header), b"\0")
+    if len(stream) - end > 1 << 12 and not stream.startswith((b"TAG", b"APETAG"), end):
+        return guessed._replace(damage=f"its frames stop at byte {start + end:,} of {size:,}")
+    return guessed._replace(mended=io.BytesIO(xing + stream))
+
+
+def _mp3_frames(stream: bytes) -> tuple[Counter[int], int]:
+    """How many there are at each bit rate, and where the last one should end."""
+    bit_rates, at = Counter[int](), 0
+    while size := _mp3_frame_bytes(stream[at : at + 3]):
+        bit_rates[stream[at + 2] >> 4] += 1
+        at += size
+    return bit_rates, at
+
+
+def _mp3_frame_bytes(header: bytes) -> int:
+    """0 if this starts no frame of layer III."""
+    if len(header) < 3 or header[0] != 0xFF or header[1] & 0xE6 != 0xE2:
+        return 0
+    version, bit_rate, rate = header[1] >> 3 & 3, header[2] >> 4, header[2] >> 2 & 3
+    if version == 1 or bit_rate in (0, 15) or rate == 3:
+        return 0
+    kilobits = (_MPEG_1 if version == 3 else _MPEG_2)[bit_rate - 1]
+    scale = 288_000 if version == 0 else 144_000
+    return scale * kilobits // (44_100, 48_000, 32_000)[rate] + (header[2] >> 1 & 1)
 
 
 def _shortfall(sound: Any) -> str | None:

@@ -92,7 +92,8 @@ def _say(phones: list[_Phone], random: np.random.Generator) -> NDArray[np.float3
 
 def _peak(centres: NDArray[np.floating], width: float) -> NDArray[np.floating]:
     """[frames, 1] in hertz, to gains [frames, bins]."""
-    return 1 / (1 + np.square((_HERTZ - centres) / width))
+    gains: NDArray[np.floating] = 1 / (1 + np.square((_HERTZ - centres) / width))
+    return gains
 
 
 def _spectra(source: NDArray[np.floating]) -> NDArray[np.complexfloating]:

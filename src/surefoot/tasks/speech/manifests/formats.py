@@ -71,6 +71,9 @@ def table(path: Path, kind: str | None) -> Rows:
             'JSON Lines of {"audio": ..., "text": ...}, or a format in docs/speech-data.md.'
         )
         raise text.UnreadableFile(path, 1, reason)
+    if kind and suffix(path) == ".tsv" and len(_header(path)) > 1 and "\t" not in _head(path):
+        reason = "Its columns are not separated by tabs. Save it with tabs, or name it .csv."
+        raise text.UnreadableFile(path, 1, reason)
     columns = FLAT[kind or "native"].COLUMNS
     needed = 1 if kind else 2
     for chunk in tables.split(path, columns[:needed], columns[needed:] if kind else ()):
