@@ -44,7 +44,7 @@ def predict(
     model: options.Saved,
     source: Annotated[
         Path | None,
-        typer.Argument(metavar="[INPUT]", help="Lines of text, or records. [default: stdin]"),
+        typer.Argument(metavar="[INPUT]", help="Lines of text, records or audio. [default: stdin]"),
     ] = None,
     task: options.OwnTask = None,
     device: options.Device = "auto",
@@ -57,13 +57,10 @@ def predict(
 
     from surefoot.data.stream import STDIN
     from surefoot.tasks.saved import SavedModel
+    from surefoot.training.config import options_in
     from surefoot.training.predicting import Model
 
-    overrides = _overrides(assignments, beam)
-    for key in overrides:
-        if not key.startswith("options."):
-            raise InputError(f"predict has no use for {key}. It takes options.*.")
-    chosen = {key.removeprefix("options."): value for key, value in overrides.items()}
+    chosen = options_in(_overrides(assignments, beam), "predict")
     saved = SavedModel.find(model, task).with_options(chosen)
     loaded, path, bad = (
         Model(saved, device, dtype),

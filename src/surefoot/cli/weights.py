@@ -31,13 +31,18 @@ def average(
 def convert(
     path: Annotated[Path, Argument(metavar="DIR", help="A run, model, checkpoint or file.")],
     out: Out,
-    dtype: Annotated[Literal["fp32", "fp16", "bf16"], Option(help="Of the floats to write.")],
+    dtype: Annotated[
+        Literal["fp32", "fp16", "bf16"], Option(help="Of the floats to write.")
+    ] = "fp32",
+    assignments: options.Set = None,
     as_json: options.Json = False,
 ) -> None:
-    """Write a model's weights in another precision, unless some would overflow."""
+    """Write a model's weights in another precision, or an icefall checkpoint as a model."""
     from surefoot.training import deriving
+    from surefoot.training.config import options_in, parse_assignments
 
-    _show(deriving.convert(path, dtype, out), as_json)
+    chosen = options_in(parse_assignments(assignments or ()), "convert")
+    _show(deriving.convert(path, dtype, out, chosen), as_json)
 
 
 def _show(result: dict[str, Any], as_json: bool) -> None:

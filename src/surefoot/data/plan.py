@@ -24,7 +24,7 @@ from numpy.typing import NDArray
 from surefoot.allocation import patiently
 from surefoot.cuts import runs
 from surefoot.data.corpus import Corpus, join
-from surefoot.data.rows import sizes
+from surefoot.data.rows import DRAW, sizes
 
 _VERSION = 1  # raise it when the same blocks would give other batches
 POOL_BYTES = 8 << 20
@@ -65,6 +65,7 @@ class Plan:
     window: Callable[[pa.Table], pa.Table] = lambda rows: rows
     mixed_in: Sequence[tuple[Corpus, float]] = ()
     """Each with how many of its units go with one unit of `corpus`."""
+    augmented: bool = False
 
     @property
     def units(self) -> float:
@@ -118,6 +119,8 @@ class Plan:
             passes, done = ratio * self.corpus.units / other.units / pools, epoch * pools + number
             tables += _stretch(other, [self.seed, 0, 0, place], done * passes, (done + 1) * passes)
         rows = self.window(join(tables))
+        if self.augmented:
+            rows = rows.append_column(DRAW, pa.array(np.full(len(rows), self.seed << 31 | epoch)))
 
         random = np.random.default_rng([self.seed, epoch, number + 1])
         order, row_sizes = random.permutation(len(rows)), sizes(rows)

@@ -17,6 +17,8 @@ FILE = "_file"
 """Added when rows are read from the cache: a place in `Corpus.files`."""
 RowId = tuple[int, int, str | None]
 """A row's file, line and own id. Unlike that id alone, it is unique."""
+DRAW = "_draw"
+"""Added for a task that augments: a number for the seed and the epoch, to use with `KEY`."""
 CONTINUES = "_continues"
 """Added by `Task.training_windows`: true for each window of an example but its first."""
 
@@ -86,6 +88,11 @@ def _columns(examples: list[Example]) -> dict[str, pa.Array]:
                 "Have the task's check give it one plain type in every row."
             ) from error
     return columns
+
+
+def no_labels() -> pa.Table:
+    """What `label_uses` gives where there are none."""
+    return pa.table({"row": pa.array([], pa.int64()), "label": pa.array([], pa.string())})
 
 
 def sizes(rows: pa.Table) -> NDArray[np.float64]:

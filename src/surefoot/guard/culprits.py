@@ -35,6 +35,8 @@ def find(
 
 def reason(trial: Trial) -> tuple[str, str]:
     """The code and the words for an example that fails alone."""
+    if trial.refusal:
+        return trial.refusal.code, trial.refusal.message.removesuffix(".")
     if not math.isfinite(trial.weight):
         return "loss-not-finite", f"Its weight is {trial.weight}"
     if math.isfinite(trial.loss):

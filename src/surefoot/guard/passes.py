@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from surefoot import allocation
-from surefoot.errors import InputError
+from surefoot.errors import BadExample, InputError
 from surefoot.guard import gradients
 from surefoot.guard.examples import Examples, Members
 from surefoot.guard.precision import Precision
@@ -43,6 +43,8 @@ class Trial(NamedTuple):
     weight: float
     grad_norm: float
     parts: dict[str, float]
+    refusal: BadExample | None = None
+    """What the loss function raised, if it knows what is wrong with an example."""
 
     @property
     def passed(self) -> bool:
@@ -75,6 +77,7 @@ class Runner:
         """Those that are trained. The guard sets them at each step."""
         self.step_buffers: Buffers | None = None
         """As they were when the step began."""
+        self._refusal: BadExample | None = None
         self._buffers = [
             (module, name)
             for module in self.model.modules()
@@ -137,6 +140,9 @@ class Runner:
         try:
             with self.precision.forward():
                 return examples.loss(members)
+        except BadExample as problem:  # the search for a NaN then finds which example it was
+            self._refusal = BadExample(problem.code, problem.message)
+            return Loss(torch.full((), math.nan, device=self.device, requires_grad=True), 1.0)
         except ValueError as error:
             if (
                 len(members) > 1
@@ -200,6 +206,7 @@ class Runner:
         return Trial(a.loss + b.loss, a.weight + b.weight, a.grad_norm + b.grad_norm, parts)
 
     def _measure(self, piece: Piece, scale: float | None) -> Trial:
+        self._refusal = None
         with self.passing(), torch.set_grad_enabled(scale is not None):
             loss = self.forward(piece.examples, piece.members)
             if scale is not None:
@@ -207,4 +214,4 @@ class Runner:
             size = gradients.norm(gradients.values_of(self.parameters))
         loss = loss.detached()
         total, weight, norm, *parts = gradients.read([*loss[:2], size, *loss.parts.values()])
-        return Trial(total, weight, norm, dict(zip(loss.parts, parts, strict=True)))
+        return Trial(total, weight, norm, dict(zip(loss.parts, parts, strict=True)), self._refusal)

@@ -50,7 +50,7 @@ def progress(entry: Event, unit: str) -> str:
 def scores(values: dict[str, Any]) -> str:
     """The overall scores on one line. Counts are whole numbers, and are left out."""
     shown = {name: value for name, value in values.items() if isinstance(value, float | str)}
-    return "  ".join(f"{name} {_figure(v, name == 'loss')}" for name, v in shown.items())
+    return "  ".join(f"{name} {_figure(v, name.endswith('loss'))}" for name, v in shown.items())
 
 
 def _figure(value: object, small: bool = False) -> str:

@@ -6,7 +6,7 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +14,7 @@ from pyarrow import compute
 
 from surefoot.data import records, stream
 from surefoot.data.corpus import Corpus
-from surefoot.data.rows import check_all
+from surefoot.data.rows import check_all, no_labels
 from surefoot.data.sources import expand
 from surefoot.errors import InputError
 from surefoot.events import Event
@@ -28,6 +28,24 @@ if TYPE_CHECKING:
 
 WEIGHTS = "model.safetensors"
 Spec = dict[str, Any]
+
+
+class Moment(NamedTuple):
+    """How far a run has come before a step."""
+
+    progress: float
+    """The share of the whole budget."""
+    steps: int
+    units: float
+
+
+class Adopted(NamedTuple):
+    """Another tool's weights, with what a task needs to use them."""
+
+    spec: Spec
+    weights: Mapping[str, Tensor]
+    arguments: dict[str, Any]
+    note: str
 
 
 class Task(ABC):
@@ -44,6 +62,8 @@ class Task(ABC):
     """By default only for "loss"."""
     padded = False
     """Whether `collate` pads, so that batches should hold examples of like size."""
+    augments = False
+    """Whether training rows have the column `DRAW`."""
     default_device = "auto"
     """What `device: auto` means for this task."""
     label_field: str | None = None
@@ -77,6 +97,10 @@ class Task(ABC):
         """The spec for a run that starts from the weights of a model with the `earlier` one."""
         return spec
 
+    def adopt(self, weights: Mapping[str, Tensor], path: Path, spec: Spec | None) -> Adopted | None:
+        """Take another tool's weights, if the task knows them: for a run's `spec`, or as they are."""
+        return None
+
     def resize(self, name: str, earlier: Tensor, fresh: Tensor) -> Tensor | None:
         """Fit a tensor of that model to the shape of `fresh`. None leaves it as it was built."""
         return None
@@ -89,8 +113,12 @@ class Task(ABC):
         """Fit the model to its data and precision at each start. Returns the spec, and notices."""
         return spec, []
 
-    def before_step(self, model: Any, progress: float) -> dict[str, float]:
-        """Set what changes as `progress` goes from 0 to 1. The result is logged."""
+    def before_step(self, model: Any, moment: Moment) -> dict[str, float]:
+        """Set what changes as the run goes on. The result is logged."""
+        return {}
+
+    def statistics(self, model: Any) -> dict[str, dict[str, float]]:
+        """Figures by module, for an event before each evaluation."""
         return {}
 
     def during_training(self) -> Task:
@@ -171,7 +199,7 @@ class Task(ABC):
     def label_uses(self, rows: pa.Table) -> pa.Table:
         """Each use of a label, as the columns "row" and "label"."""
         if self.label_field is None:
-            return pa.table({"row": pa.array([], pa.int64()), "label": pa.array([], pa.string())})
+            return no_labels()
         column, row = rows[self.label_field].combine_chunks(), np.arange(len(rows))
         if pa.types.is_list(column.type):
             column, row = column.flatten(), compute.list_parent_indices(column)

@@ -28,9 +28,9 @@ def loading(source: str, way_out: str) -> Iterator[None]:
         raise InputError(f"Cannot load the model {source}: {reason} {way_out}") from error
 
 
-def config_of(source: str, way_out: str) -> dict[str, Any]:
+def config_of(source: str, way_out: str, name: str = "config.json") -> dict[str, Any]:
     """Without importing torch or transformers."""
-    file = Path(source) / "config.json"
+    file = Path(source) / name
     with loading(source, way_out):
         if not Path(source).exists():
             hub = require("huggingface_hub", "transformers", f"The model {source}")

@@ -22,7 +22,11 @@ from surefoot.tasks.base import Spec, Task
 BUILT_IN = {
     "tagging": "surefoot.tasks.tagging.task:Tagging",
     "seq2seq": "surefoot.tasks.seq2seq.task:Seq2Seq",
+    "speech": "surefoot.tasks.speech.task:Speech",
 }
+FILE_OPTIONS = ("options.vocab", "options.units", "options.noise", "options.audio_root")
+"""Those of the built-in tasks that may name files."""
+_CONSENTS = ("run_commands",)
 _SETTING_OF = {"model": "model.name", "dropout": "model.dropout"}
 
 
@@ -33,8 +37,16 @@ class Recipe:
     name: str
     arguments: Mapping[str, Any]
 
+    @classmethod
+    def stored(cls, name: str, arguments: Mapping[str, Any]) -> "Recipe":
+        """From a file. What its author allowed a task to do, its reader has not."""
+        return cls(name, {key: one for key, one in arguments.items() if key not in _CONSENTS})
+
     def create(self) -> Task:
         return _create(self.name, json.dumps(dict(self.arguments), sort_keys=True))
+
+    def settings(self) -> set[str]:
+        return set(map(_setting, inspect.signature(_factory(self.name)).parameters))
 
     def defaults(self) -> dict[str, Any]:
         """The plain defaults of the factory's arguments, as settings."""

@@ -50,7 +50,7 @@ class SavedModel:
             )
         match read_versioned(folder / ABOUT, FORMAT):
             case {"task": str(name), "arguments": dict(arguments), "spec": dict(spec)}:
-                return cls(folder, Recipe(trusted(name, task, path), arguments), spec)
+                return cls(folder, Recipe.stored(trusted(name, task, path), arguments), spec)
         raise InputError(f"{folder / ABOUT} is damaged. Restore it from a copy.")
 
     @classmethod

@@ -1,5 +1,6 @@
 """Reading settings: the defaults, then the file, then the flags."""
 
+import glob
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -11,6 +12,7 @@ from pydantic import ValidationError
 
 from surefoot.data.text import check_decoded, open_text
 from surefoot.errors import BadExample, InputError, did_you_mean
+from surefoot.tasks.registry import FILE_OPTIONS
 from surefoot.training.settings import Settings, flatten, nest
 
 _FLAGS = {
@@ -60,6 +62,16 @@ def read_settings(file: Path | None, overrides: Mapping[str, Any], **flags: obje
         raise InputError(f"{places.get(key, '')}{key} is {values[key]!r}. {reason}.") from None
 
 
+def options_in(overrides: Mapping[str, Any], command: str, also: str = "") -> dict[str, Any]:
+    """The task's options, for a command that takes no other settings but those that begin so."""
+    starts = [also, "options."] if also else ["options."]
+    for key in overrides:
+        if not key.startswith(tuple(starts)):
+            takes = " and ".join(f"{start}*" for start in starts)
+            raise InputError(f"{command} has no use for {key}. It takes {takes}.")
+    return {k.removeprefix("options."): v for k, v in overrides.items() if k.startswith("options.")}
+
+
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     """Read each `--set key=value`. Values are YAML."""
     values = {}
@@ -101,6 +113,11 @@ def _read_file(file: Path) -> tuple[dict[str, Any], dict[str, str]]:
         values[key] = _beside(file, values[key])
     if isinstance(name := values.get("model.name"), str) and _is_model_folder(_beside(file, name)):
         values["model.name"] = _beside(file, name)
+    for key in values.keys() & FILE_OPTIONS:
+        found = _beside(file, values[key])
+        paths = found if isinstance(found, list) else [found]
+        if all(isinstance(path, str) and glob.glob(path) for path in paths):
+            values[key] = found
     return values, places
 
 

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,9 +11,10 @@ from typing import Any
 from surefoot import foreign
 from surefoot.checkpoints import transforms
 from surefoot.checkpoints.lazy import Weights
-from surefoot.errors import InputError
+from surefoot.errors import InputError, listed
 from surefoot.files import creating, read_versioned, write_json
 from surefoot.tasks.base import WEIGHTS
+from surefoot.tasks.registry import BUILT_IN, Recipe
 from surefoot.tasks.saved import ABOUT, FORMAT, write_about
 from surefoot.training.sources import Source, matching, one_source, several_sources
 
@@ -40,14 +41,47 @@ def average(paths: Sequence[Path], last: int | None, best: int | None, out: Path
     return {"sources": list(weights), "tensors": len(sources[-1].weights), **result}
 
 
-def convert(path: Path, dtype: str, out: Path) -> dict[str, Any]:
-    source = _fitted(one_source(path))
-    result = _derive(source, out, partial(transforms.convert, source.weights, dtype), dtype)
+def convert(path: Path, dtype: str, out: Path, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Another tool's model that a task knows becomes a model folder. `options` are that task's."""
+    source, about, notes = _fitted(one_source(path)), None, []
+    try:
+        if not source.model and out.suffix != ".safetensors":
+            source, about, notes = _adopted(source, path, options)
+    except InputError as error:
+        if options:
+            raise
+        notes = [f"These are bare weights, and no model folder. {error}"]
+    if options and not about:
+        raise InputError(f"No task takes {path} for its own, so --set has no use. Leave it out.")
+    write = partial(transforms.convert, source.weights, dtype)
+    result = _derive(source, out, lambda file: notes + write(file), dtype, about)
     return {"sources": [source.name], "tensors": len(source.weights), **result}
 
 
+def _adopted(
+    source: Source, path: Path, options: Mapping[str, Any]
+) -> tuple[Source, dict[str, Any] | None, list[str]]:
+    for name in BUILT_IN:
+        if not {f"options.{key}" for key in options} <= Recipe(name, {}).settings():
+            continue
+        if not (adopted := Recipe(name, options).create().adopt(source.weights, path, None)):
+            continue
+        about = {"task": name, "arguments": adopted.arguments, "spec": adopted.spec}
+        own = Recipe(name, adopted.arguments).create().build(adopted.spec).state_dict()
+        if missing := [key for key in own if key not in adopted.weights]:
+            raise InputError(f"{source.name} lacks {listed(missing)}. Give a whole checkpoint.")
+        unused = [key for key in adopted.weights if key not in own]
+        notes = [adopted.note, *([f"Not used: {listed(unused)}."] if unused else [])]
+        return Source(source.name, {key: adopted.weights[key] for key in own}), about, notes
+    return source, None, []
+
+
 def _derive(
-    like: Source, out: Path, write: Callable[[Path], list[str]], dtype: str | None
+    like: Source,
+    out: Path,
+    write: Callable[[Path], list[str]],
+    dtype: str | None,
+    about: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
     """An `out` that ends in .safetensors gets the weights alone."""
     with creating(out) as draft:
@@ -61,8 +95,8 @@ def _derive(
         notes = write(file)
         if dtype and (draft / "config.json").exists():
             _record_dtype(draft / "config.json", dtype)
-        if like.model:  # the scores were those of other weights
-            write_about(draft, _about(like.model) | {"best": None})
+        if about := _about(like.model) if like.model else about:
+            write_about(draft, about | {"best": None})  # any scores were those of other weights
         return {"notes": notes, "out": str(out / file.name), "bytes": file.stat().st_size}
 
 

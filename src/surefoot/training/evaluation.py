@@ -18,6 +18,7 @@ from surefoot import allocation
 from surefoot.cuts import cut
 from surefoot.data.corpus import Corpus
 from surefoot.data.rows import RowId, row_ids, sizes
+from surefoot.errors import BadExample
 from surefoot.guard.precision import DTYPES
 from surefoot.tasks.base import Task
 from surefoot.tensors import to_device
@@ -68,6 +69,15 @@ class Scorer:
     def _add(self, rows: pa.Table) -> None:
         if len(self.bad) > self.most_bad:
             return
+        try:
+            self._score(rows)
+        except BadExample as problem:
+            if len(rows) == 1:
+                self._leave_out(rows, problem.code, problem.message.removesuffix("."))
+            else:
+                self._add_halves(rows)
+
+    def _score(self, rows: pa.Table) -> None:
         counts = self._count(rows, self.dtype)
         if counts is not None and not _finite(counts) and self.dtype != "fp32":
             counts = self._count(rows, "fp32")
@@ -77,13 +87,16 @@ class Scorer:
         if counts is not None and _finite(counts):
             self.counts.update({**counts, "examples": len(rows)})
         elif len(rows) == 1:
-            self._leave_out(rows, counts)
+            self._leave_out(rows, *_reason(counts))
         else:
             if counts is None:
                 self._limit, self._calm = min(self._limit, sizes(rows).sum() / 2), 0
                 self.times_cut += 1
-            self._add(rows[: len(rows) // 2])
-            self._add(rows[len(rows) // 2 :])
+            self._add_halves(rows)
+
+    def _add_halves(self, rows: pa.Table) -> None:
+        self._add(rows[: len(rows) // 2])
+        self._add(rows[len(rows) // 2 :])
 
     def _count(self, rows: pa.Table, dtype: str) -> Mapping[str, float] | None:
         """None if memory ran out."""
@@ -116,13 +129,16 @@ class Scorer:
             total.update(counts)
         return total
 
-    def _leave_out(self, row: pa.Table, counts: Mapping[str, float] | None) -> None:
-        code, reason = "too-large", "It does not fit in memory alone"
-        if counts is not None:
-            name = next(name for name in ("loss", *counts) if not math.isfinite(counts[name]))
-            code, reason = "loss-not-finite", f"Its {name} is {counts[name]}"
+    def _leave_out(self, row: pa.Table, code: str, reason: str) -> None:
         self.bad.append((row_ids(row)[0], code, reason))
         self.first_failure = row if self.first_failure is None else self.first_failure
+
+
+def _reason(counts: Mapping[str, float] | None) -> tuple[str, str]:
+    if counts is None:
+        return "too-large", "It does not fit in memory alone"
+    name = next(name for name in ("loss", *counts) if not math.isfinite(counts[name]))
+    return "loss-not-finite", f"Its {name} is {counts[name]}"
 
 
 def _finite(counts: Mapping[str, float]) -> bool:

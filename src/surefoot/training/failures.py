@@ -9,7 +9,7 @@ import torch
 from surefoot.checkpoints.contents import Contents
 from surefoot.checkpoints.store import Store
 from surefoot.events import Event, Listener, incident
-from surefoot.tasks.base import Spec
+from surefoot.tasks.base import Moment, Spec
 from surefoot.training.job import Job
 from surefoot.training.step import Learner, Rows
 
@@ -29,6 +29,7 @@ class Failures:
         self._store = store_of(job.folder)
         self._rows: Rows | None = None
         self._step, self._in_fp32 = 0, list[str]()
+        self.moment = Moment(0, 0, 0)
         learner.host.listener, learner.host.on_giving_up = self._hear, self.giving_up
 
     def watch(self, step: int, rows: Rows) -> None:
@@ -55,6 +56,7 @@ class Failures:
             "arguments": settings.recipe.arguments,
             "spec": self._spec,
             "seed": settings.seed,
+            "moment": list(self.moment),
             "device": self._learner.group.device.type,
             "workers": self._learner.group.size,
             "micro_batch": self._learner.micro_batch,

@@ -26,6 +26,7 @@ _FALLBACKS = {
     "optim.sparse_eps": 1e-8,
     "optim.warmup": 0.05,
 }
+_SCALED_ADAM_RATE = 0.03
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,8 @@ class Job:
 
     def plan(self) -> Plan:
         task, size = self.settings.recipe.create(), self.settings.batch.size or 1
-        seed = self.settings.seed
-        return Plan(self.mix.main, seed, size, task.padded, task.training_windows, self.mix.others)
+        how = task.padded, task.training_windows, self.mix.others, task.augments
+        return Plan(self.mix.main, self.settings.seed, size, *how)
 
 
 def run_folder(settings: Settings) -> Path:
@@ -64,10 +65,20 @@ def make_job(given: Settings, inputs: Inputs, cache: Cache, kept: dict[str, Any]
     mix, chosen = Mix.of(given.data, train, task), set(given.chosen())
     if chosen.intersection(BUDGETS):
         chosen.update(BUDGETS)
-    defaults = _FALLBACKS | given.recipe.defaults() | task.defaults(mix.as_corpus()) | kept
+    own = _FALLBACKS | given.recipe.defaults() | task.defaults(mix.as_corpus())
+    defaults = own | _rates_for_optimizer(given, own) | kept
     settings = given.updated({key: value for key, value in defaults.items() if key not in chosen})
     settings = settings.updated({"device": device_for(task, settings.device)})
     return Job(_share_cores(settings, task), train, dev, run_folder(given), mix)
+
+
+def _rates_for_optimizer(given: Settings, own: dict[str, Any]) -> dict[str, Any]:
+    """ScaledAdam's rates are on another scale than the others', and it does its own clipping."""
+    was_scaled = own.get("optim.name") == "scaled-adam"
+    if given.chosen().get("optim.name", own.get("optim.name")) != "scaled-adam":
+        return {"optim.lr": _FALLBACKS["optim.lr"], "optim.clip_norm": 1.0} if was_scaled else {}
+    rate = own["optim.lr"] if was_scaled else _SCALED_ADAM_RATE
+    return {"optim.lr": rate / 10 if given.model.init_from else rate, "optim.clip_norm": 0}
 
 
 def _share_cores(settings: Settings, task: Task) -> Settings:

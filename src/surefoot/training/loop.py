@@ -13,7 +13,7 @@ from surefoot.data.plan import Batch, Position
 from surefoot.errors import InputError, did_you_mean
 from surefoot.events import Listener, event
 from surefoot.guard.host import OutOfRemedies
-from surefoot.tasks.base import Task, lower_is_better
+from surefoot.tasks.base import Moment, Task, lower_is_better
 from surefoot.training.failures import Failures
 from surefoot.training.job import Job
 from surefoot.training.meter import Meter
@@ -78,7 +78,9 @@ class Loop:
         elapsed = time.perf_counter() - self._clock - state.seconds if self.group.leads else 0
         rows = self.learner.examples(batch.pool, batch.members)
         self._failures.watch(state.step + 1, rows)
-        scheduled = self.task.before_step(self.learner.model, before)
+        moment = Moment(state.schedule.share_of_budget(self.spent()), state.step, state.units)
+        self._failures.moment = moment
+        scheduled = self.task.before_step(self.learner.model, moment)
         outcome, (stops, elapsed) = self.learner.train_on(
             rows, factor, [self.stop_requested(), elapsed]
         )
@@ -105,6 +107,8 @@ class Loop:
         state, started = self.state, time.perf_counter()
         self.group.follow_leader(self.learner.model.buffers())
         self.learner.verify()
+        if statistics := self.task.statistics(self.learner.model):
+            self.emit(event("statistics", step=state.step, modules=statistics))
         scores = self.score(self.task.during_training(), self.learner.model, self.job.dev_sample)
         self._clock += time.perf_counter() - started
         if scores is None:

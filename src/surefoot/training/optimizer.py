@@ -1,4 +1,4 @@
-"""The optimizer of a run: AdamW or Adafactor with row-wise Adagrad for sparse tables, or SGD.
+"""The optimizer of a run: one for dense weights with row-wise Adagrad for sparse tables, or SGD.
 
 It calls torch's functional AdamW. Making a `torch.optim.Optimizer` would import the compiler,
 which costs each worker 70 MB and over a second.
@@ -14,7 +14,7 @@ from torch.optim.adamw import adamw
 
 from surefoot.kernels import kernel
 from surefoot.sparse import coalesce, compiled_for, tables_of
-from surefoot.training import adafactor
+from surefoot.training import adafactor, scaled_adam
 from surefoot.training.settings import Optim
 
 
@@ -24,7 +24,7 @@ class Optimizer:
     def __init__(self, model: nn.Module, settings: Optim) -> None:
         assert settings.lr and settings.sparse_lr and settings.sparse_eps
         self._sgd, self._decay = settings.name == "sgd", settings.weight_decay
-        self._factored = settings.name == "adafactor"
+        self._factored, self._scaled = settings.name == "adafactor", settings.name == "scaled-adam"
         self.peaks = [settings.lr, settings.lr if self._sgd else settings.sparse_lr]
         self._eps, tables = settings.sparse_eps, tables_of(model)
         self._named = {name: p for name, p in model.named_parameters() if p.requires_grad}
@@ -36,6 +36,9 @@ class Optimizer:
         self.state: dict[Tensor, dict[str, Tensor]] = {}
         if not self._sgd:
             self.state |= {table: {"squares": table.new_zeros(len(table))} for table in sparse}
+        if self._scaled:
+            self.state |= scaled_adam.new_state(dense)
+        elif not self._sgd:
             new_state = adafactor.new_state if self._factored else _moments
             self.state |= {parameter: new_state(parameter) for parameter in dense}
 
@@ -53,12 +56,14 @@ class Optimizer:
             for parameter in self._named.values():
                 if parameter.grad is not None:
                     parameter.add_(parameter.grad, alpha=-dense["lr"])
+        elif self._scaled:
+            scaled_adam.update(dense["params"], self.state, dense["lr"])
         else:
             update = self._adafactor if self._factored else self._adamw
             update([p for p in dense["params"] if p.dim() > 1], dense["lr"], self._decay)
             update([p for p in dense["params"] if p.dim() <= 1], dense["lr"], 0.0)
-            for table in sparse["params"]:
-                self._adagrad(table, sparse["lr"])
+        for table in () if self._sgd else sparse["params"]:
+            self._adagrad(table, sparse["lr"])
         for parameter in self._named.values():
             parameter.grad = None
 

@@ -17,7 +17,7 @@ from surefoot.guard import culprits, diagnosis, overflow
 from surefoot.guard.passes import Piece, Runner
 from surefoot.guard.tracing import Place, Trace, peak, trace
 from surefoot.parallel.group import Group
-from surefoot.tasks.base import Task
+from surefoot.tasks.base import Moment, Task
 from surefoot.tasks.registry import Recipe, trusted
 from surefoot.tensors import pick_device
 from surefoot.training import failures
@@ -34,9 +34,10 @@ def replay(run: Path, step: int | None, task_name: str | None) -> dict[str, Any]
     store = failures.store_of(run)
     step = _choose(store, step)
     about = store.load(step, "about")
-    task = Recipe(trusted(about["task"], task_name, run), about["arguments"]).create()
+    task = Recipe.stored(trusted(about["task"], task_name, run), about["arguments"]).create()
     device = pick_device("cpu" if about["device"] == "cpu" else "auto")
     model, weights = _model(run, step, task, about)
+    task.before_step(model, Moment(*about["moment"]))
     rehearse = about["rehearse"] or device.type != about["device"]
     runner = Runner(model.to(device).train(), about["precision"], rehearse, None)
     runner.parameters = [p for p in model.parameters() if p.requires_grad]

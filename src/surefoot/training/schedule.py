@@ -1,7 +1,8 @@
 """The budget, and the learning rate that fits it."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 _WITHOUT_WARMUP = 0.01
@@ -24,6 +25,12 @@ class Schedule:
     warmup: float
     origin: Spent = Spent()
     first: float = 0
+    eden: Sequence[float] = ()
+    """Eden's steps, epochs and steps of warm-up. It takes no notice of the budget."""
+
+    def share_of_budget(self, spent: Spent) -> float:
+        """Unlike `progress`, it does not start again when the budget is raised."""
+        return replace(self, origin=Spent()).progress(spent)
 
     def progress(self, spent: Spent) -> float:
         """From 0 to 1, by whichever budget runs out first."""
@@ -34,6 +41,10 @@ class Schedule:
 
     def factor(self, before: Spent, after: Spent) -> float:
         """The share of the peak rate for one step. It is taken mid-step, so no step has rate 0."""
+        if self.shape == "eden":
+            steps, epochs, warmup = self.eden
+            decay = (1 + (before.steps / steps) ** 2) * (1 + (int(before.epochs) / epochs) ** 2)
+            return math.pow(decay, -0.25) * min(1, (1 + before.steps / warmup) / 2)
         progress = (self.progress(before) + self.progress(after)) / 2
         if progress < self.warmup:
             return self.first + (1 - self.first) * progress / self.warmup
@@ -45,4 +56,4 @@ class Schedule:
 
     def extended(self, budget: Spent, spent: Spent, factor: float) -> "Schedule":
         """Fit what is left of a new budget, warming up again from the current rate."""
-        return Schedule(budget, self.shape, self.warmup, spent, factor)
+        return replace(self, budget=budget, origin=spent, first=factor)

@@ -6,13 +6,13 @@ from itertools import islice
 from typing import Any
 
 from surefoot import machine
-from surefoot.errors import GaveUp, InputError
+from surefoot.errors import GaveUp
 from surefoot.events import Listener, describe, notice
 from surefoot.processes import Crew, Deferred
 from surefoot.tasks.base import all_scores, device_for
 from surefoot.tasks.registry import Reading
 from surefoot.tasks.saved import SavedModel
-from surefoot.training.config import read_settings
+from surefoot.training.config import options_in, read_settings
 from surefoot.training.inputs import Inputs, open_cache
 from surefoot.training.job import uses_gpu
 
@@ -31,10 +31,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """`overrides` are the settings that say how to read: the cache's, and the task's options."""
     settings = read_settings(None, overrides)
-    for key in overrides:
-        if not key.startswith(("data.cache_", "options.")):
-            raise InputError(f"eval has no use for {key}. It takes data.cache_* and options.*.")
-    saved = saved.with_options(settings.options)
+    saved = saved.with_options(options_in(overrides, "eval", also="data.cache_"))
     reading = Reading(saved.recipe, saved.spec.get("vocabulary"), saved.folder)
     task = saved.recipe.create()
     device = device_for(task, device)

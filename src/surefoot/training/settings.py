@@ -90,22 +90,28 @@ class Batch(Section):
 
 
 class Optim(Section):
-    name: Literal["adamw", "adafactor", "sgd"] = "adamw"
-    """`adamw` and `adafactor` leave sparse tables to row-wise Adagrad. `sgd` serves all."""
+    name: Literal["adamw", "adafactor", "scaled-adam", "sgd"] = "adamw"
+    """`sgd` serves every parameter. The others leave sparse tables to row-wise Adagrad."""
     lr: Positive | None = None
     """The peak learning rate."""
     sparse_lr: Positive | None = None
     """The peak rate of row-wise Adagrad."""
     sparse_eps: Positive | None = None
     """Row-wise Adagrad's epsilon. Gradients well below it move a row only a little."""
-    schedule: Literal["linear", "cosine", "inverse-sqrt", "constant"] = "linear"
-    """After the warm-up: `linear` or `cosine` to zero, `inverse-sqrt`, or `constant`."""
+    schedule: Literal["linear", "cosine", "inverse-sqrt", "constant", "eden"] = "linear"
+    """After the warm-up: `linear` or `cosine` to zero, `inverse-sqrt` or `constant`. Or `eden`."""
     warmup: Annotated[float, Field(ge=0, lt=1)] | None = None
     """The share of the budget over which the rate rises."""
+    eden_steps: Positive = 7500
+    """`eden` multiplies the rate by (1 + (step / this)²)^-0.25."""
+    eden_epochs: Positive = 3.5
+    """And by the same of whole epochs over this."""
+    eden_warmup: Count = 500
+    """The steps over which `eden` rises from half the rate, in place of `optim.warmup`."""
     clip_norm: Annotated[float, Field(ge=0)] = 1.0
     """The largest gradient norm. 0 turns clipping off."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.01
-    """On dense matrices, and not under `sgd`."""
+    """On dense matrices, under `adamw` and `adafactor`."""
 
 
 class Precision(Section):
@@ -169,7 +175,7 @@ class Parallel(Section):
 
 class Settings(Section):
     task: str = "tagging"
-    """`tagging`, `seq2seq`, or `module:factory` (`--task`)."""
+    """`tagging`, `seq2seq`, `speech`, or `module:factory` (`--task`)."""
     out: str | None = None
     """The run folder (`--out`). By default `runs/<task>`."""
     seed: Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_not_a_flag)] = 0

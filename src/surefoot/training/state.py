@@ -33,7 +33,8 @@ class State:
     @classmethod
     def new(cls, settings: Settings) -> "State":
         optim = settings.optim
-        return cls(Schedule(budget_of(settings), optim.schedule, optim.warmup or 0))
+        eden = [optim.eden_steps, optim.eden_epochs, optim.eden_warmup]
+        return cls(Schedule(budget_of(settings), optim.schedule, optim.warmup or 0, eden=eden))
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "State":

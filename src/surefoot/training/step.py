@@ -156,8 +156,8 @@ class Learner(Guard):
         self.kit = self._kit
         self.kit.updater.lowering.steered = True
         self.kit.updater.adaptive = settings.optim.name != "sgd"
-        rows = job.train.examples + job.train.rejected
-        self.kit.most_quarantined = settings.guard.max_bad_fraction * rows - job.train.rejected
+        rows = job.train.examples + job.train.bad
+        self.kit.most_quarantined = settings.guard.max_bad_fraction * rows - job.train.bad
 
     def train_on(
         self, rows: Rows, factor: float, votes: list[float]

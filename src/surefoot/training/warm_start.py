@@ -46,7 +46,10 @@ def build(settings: Settings, spec: Spec) -> tuple[Spec, nn.Module, list[Event]]
         weights, old = source.weights, source.spec
         if not earlier and old and old.keys() != spec.keys():  # it may be another task's
             old = None
-    if old is not None:
+    adopted = None if old else task.adopt(weights, path, spec)
+    if adopted:
+        spec, weights = adopted.spec, adopted.weights
+    elif old is not None:
         spec = task.extend(old, spec)
     try:
         model = task.build(spec)
@@ -56,6 +59,7 @@ def build(settings: Settings, spec: Spec) -> tuple[Spec, nn.Module, list[Event]]
         model = task.load(spec, earlier.folder)
     found = _fill(model, weights, None if old is None else task, path)
     said = [f"Starting from {path}: {len(found['loaded']):,} tensors loaded as they were."]
+    said += [adopted.note] if adopted else []
     said += [f"{words}: {listed(found[key])}." for key, words in _FINDINGS.items() if found[key]]
     before, now = (old or {}).get("labels", []), spec.get("labels", [])
     if before != now[: len(before)]:

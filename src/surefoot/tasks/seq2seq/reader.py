@@ -12,7 +12,7 @@ import pyarrow as pa
 from pyarrow import compute
 
 from surefoot.data.records import Record
-from surefoot.data.rows import SIZE, check_all
+from surefoot.data.rows import SIZE, check_all, no_labels
 from surefoot.errors import InputError
 from surefoot.protocols import Chunk, Example, Parsed
 from surefoot.tasks.seq2seq.pairs import Sides
@@ -43,7 +43,7 @@ class PairReader:
         return self.sides.split_file(path)
 
     def label_uses(self, rows: pa.Table) -> pa.Table:
-        return pa.table({"row": pa.array([], pa.int64()), "label": pa.array([], pa.string())})
+        return no_labels()
 
     def read_chunk(self, chunk: Chunk) -> Parsed:
         rows, rejected = check_all(self.sides.records(chunk), self.check)

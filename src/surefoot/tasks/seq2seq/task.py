@@ -19,7 +19,8 @@ from surefoot.data.stream import Inputs
 from surefoot.errors import InputError
 from surefoot.events import Event, notice
 from surefoot.protocols import Example
-from surefoot.tasks.base import Spec, Task
+from surefoot.tasks import pretrained
+from surefoot.tasks.base import Moment, Spec, Task
 from surefoot.tasks.seq2seq import presets, scores, vocabularies
 from surefoot.tasks.seq2seq.pairs import Sides
 from surefoot.tasks.seq2seq.reader import PairReader
@@ -120,7 +121,9 @@ class Seq2Seq(Task):
     def describe(self, train: Corpus) -> Spec:
         return {"preset": self._preset, "dropout": self._dropout, "vocabulary": train.vocabulary}
 
-    def describe_pretrained(self, name: str) -> Spec:
+    def describe_pretrained(self, name: str) -> Spec | None:
+        if "conv_kernel" in pretrained.config_of(name, presets.WAY_OUT):  # it is for speech
+            return None
         return {"preset": None, "dropout": None, "vocabulary": vocabularies.of_pretrained(name)}
 
     def build(self, spec: Spec) -> Translator:
@@ -167,9 +170,10 @@ class Seq2Seq(Task):
             events.append(notice("rescaled", message, factors=factors))
         return spec, events
 
-    def before_step(self, model: Translator, progress: float) -> dict[str, float]:
+    def before_step(self, model: Translator, moment: Moment) -> dict[str, float]:
         if not self._sampling:
             return {}
+        progress = moment.progress
         shares = {"linear": progress, "sigmoid": 1 / (1 + math.exp(6 - 12 * progress))}
         model.sampling = self._sampling * shares.get(self._sampling_schedule, 1)
         return {"sampling_probability": model.sampling}

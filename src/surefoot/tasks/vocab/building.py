@@ -54,8 +54,8 @@ def frequent(texts: Texts, kind: str, limits: Limits) -> Iterator[str]:
     yield from files.fillers(size, limits.multiple)
 
 
-def sentencepiece(texts: Texts, limits: Limits) -> bytes:
-    """A unigram model, learned from a bounded random sample. It changes no character."""
+def sentencepiece(texts: Texts, limits: Limits, kind: str = "unigram") -> bytes:
+    """A unigram or BPE model, learned from a bounded random sample. It changes no character."""
     library = require("sentencepiece", "seq2seq", "Building a SentencePiece vocabulary")
     sample, size, written = _sample(texts()), limits.rounded(limits.size or PIECES), io.BytesIO()
     if not sample:
@@ -65,6 +65,7 @@ def sentencepiece(texts: Texts, limits: Limits) -> bytes:
         library.SentencePieceTrainer.train(
             sentence_iterator=iter(sample),
             model_writer=written,
+            model_type=kind,
             vocab_size=size,
             hard_vocab_limit=False,
             character_coverage=1.0 if alphabet < 1000 else 0.9995,

@@ -45,12 +45,19 @@ def read(paths: Sequence[Path]) -> Vocabulary:
     return of(parts[0]["kind"], (token for part in parts for token in part["tokens"]))
 
 
-def _read_one(path: Path) -> Vocabulary:
+def sentencepiece_in(path: Path) -> bytes | None:
+    """The file's content, if it is a SentencePiece model."""
     with text.open_bytes(path) as file:
         # A SentencePiece model opens with its first piece: a field, its length, and a field again.
         if re.match(rb"\n.\n[\x01-\x1f][^\r\n]+\x15", file.read(64), re.DOTALL):
             file.seek(0)
-            return from_sentencepiece(file.read(), path)
+            return file.read()
+    return None
+
+
+def _read_one(path: Path) -> Vocabulary:
+    if content := sentencepiece_in(path):
+        return from_sentencepiece(content, path)
     lines = []
     for number, line in enumerate(text.lines(path), 1):
         try:

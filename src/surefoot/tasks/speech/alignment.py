@@ -1,0 +1,39 @@
+"""Whether a transcript fits the frames that a model makes of its audio."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+HOP = 160
+"""Samples from one filterbank frame to the next."""
+
+
+@dataclass(frozen=True)
+class Alignment:
+    ctc: bool
+    prune_range: int | None
+    """None without a transducer."""
+    convolutions: Sequence[Sequence[int]] | None = None
+    """The kernel and stride of each, for a model that takes samples. None is Zipformer2."""
+
+    def frames(self, samples: int) -> int:
+        if self.convolutions is None:
+            return max(0, (((samples + HOP // 2) // HOP - 7) // 2 + 1) // 2)
+        for kernel, stride in self.convolutions:
+            samples = max(0, (samples - kernel) // stride + 1)
+        return samples
+
+    def fault(self, samples: int, tokens: Sequence[int]) -> str | None:
+        """Why there is no alignment, with the numbers."""
+        frames, count = self.frames(samples), len(tokens)
+        said = f"{_count(frames, 'frame')} after subsampling cannot hold {_count(count, 'token')}"
+        repeats = sum(a == b for a, b in pairwise(tokens))  # CTC needs a blank inside each
+        if self.ctc and frames < (needs := max(1, count + repeats)):
+            return f"{said} with {_count(repeats, 'repeat')} (needs {needs})"
+        if self.prune_range and frames < (needs := max(1, -(-count // (self.prune_range - 1)))):
+            return f"{said} at a prune range of {self.prune_range} (needs {needs})"
+        return None
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

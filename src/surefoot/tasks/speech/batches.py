@@ -1,0 +1,86 @@
+"""From cached rows to a batch. The audio is read here, and checked again."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import torch
+from numpy.random import Generator
+from torch import Tensor
+
+from surefoot.data.rows import DRAW, KEY
+from surefoot.tasks.speech import audio, augmentation
+from surefoot.tasks.speech.alignment import Alignment
+from surefoot.tasks.speech.audio import Clip, Samples
+from surefoot.tasks.speech.augmentation import Noises
+from surefoot.tasks.speech.ctc import Counts
+from surefoot.tasks.speech.filterbank import filterbank
+from surefoot.tasks.speech.presets import RATE
+from surefoot.tasks.speech.reader import length_of, refuse_unalignable, sound_of
+
+
+class Padded(NamedTuple):
+    values: Tensor
+    """[batch, longest, ...], with zeros after each end."""
+    lengths: Counts
+
+
+class Batch(NamedTuple):
+    inputs: Padded
+    targets: Padded
+    texts: list[str]
+
+
+@dataclass(frozen=True)
+class Collator:
+    alignment: Alignment
+    centred: bool
+    run_commands: bool
+    speeds: Sequence[float]
+    noises: Noises
+    spec_augment: float
+
+    def batch(self, rows: pa.Table, training: bool) -> Batch:
+        inputs, utterances = [], rows.to_pylist()
+        for row in utterances:
+            random = np.random.default_rng([row.get(DRAW, 0), row[KEY]]) if training else None
+            inputs.append(self._utterance(row, random))
+        targets = [np.array(row["tokens"], np.int64) for row in utterances]
+        return Batch(pad(inputs), pad(targets, spare=1), [row["text"] for row in utterances])
+
+    def as_input(self, sound: Samples) -> Samples:
+        if self.alignment.convolutions is not None:
+            return sound
+        features = filterbank(sound) if sound.ndim == 1 else sound
+        return features - features.mean(0) if self.centred else features
+
+    def _utterance(self, row: dict[str, Any], random: Generator | None) -> Samples:
+        clip, tokens, speed = Clip.unpack(row["clip"]), row["tokens"], 1.0
+        if random and not clip.features:
+            speed = self.speeds[random.integers(len(self.speeds))]
+            if self.alignment.fault(audio.length_at(row["samples"], speed), tokens):
+                speed = 1.0  # it is a good utterance, and only too dense to be made shorter
+        sound = sound_of(clip, self.run_commands, speed)
+        refuse_unalignable(self.alignment, clip, samples := length_of(sound), tokens)
+        if not random:
+            return self.as_input(sound)
+        if drawn := self.noises.draw(random, samples, RATE):
+            noise, share = drawn
+            if clip.features:
+                sound = augmentation.mix_features(sound, filterbank(noise), share)
+            else:
+                sound = augmentation.mix(sound, noise, share)
+        sound = self.as_input(sound)
+        if sound.ndim == 1:  # a model that takes samples masks its own features
+            return sound
+        return augmentation.spec_augment(sound, random, self.spec_augment)
+
+
+def pad(arrays: list[Any], spare: int = 0) -> Padded:
+    lengths = np.array([len(one) for one in arrays])
+    values = np.zeros((len(arrays), lengths.max() + spare, *arrays[0].shape[1:]), arrays[0].dtype)
+    for row, one in zip(values, arrays, strict=True):
+        row[: len(one)] = one
+    return Padded(torch.from_numpy(values), lengths)

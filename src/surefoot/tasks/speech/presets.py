@@ -1,0 +1,87 @@
+"""The sizes of Zipformer2, and how each is trained unless the user says otherwise."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+RATE, BINS = 16_000, 80
+WAY_OUT = "Give tiny, small, medium, large, or the name or folder of a Hugging Face CTC model."
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Lists have an item for each stack, but for `channels`, which are the subsampling's."""
+
+    layers: list[int]
+    width: list[int]
+    feed_forward: list[int]
+    unmasked: list[int]
+    downsampling: list[int] = field(default_factory=lambda: [1, 2, 4, 8, 4, 2])
+    heads: list[int] = field(default_factory=lambda: [4, 4, 4, 8, 4, 4])
+    kernel: list[int] = field(default_factory=lambda: [31, 31, 15, 15, 15, 31])
+    query: list[int] = field(default_factory=lambda: [32] * 6)
+    value: list[int] = field(default_factory=lambda: [12] * 6)
+    position: int = 4
+    position_width: int = 48
+    channels: list[int] = field(default_factory=lambda: [8, 32, 128])
+    decoder: int = 512
+    joiner: int = 512
+    context: int = 2
+    centred: bool = False
+    """Each utterance's mean is taken from its filterbanks."""
+
+
+PRESETS = {
+    "tiny": Shape(
+        layers=[1] * 6,
+        width=[64, 96, 96, 96, 96, 96],
+        feed_forward=[128, 192, 192, 192, 192, 192],
+        unmasked=[64] * 6,
+        heads=[2] * 6,
+        kernel=[15] * 6,
+        query=[16] * 6,
+        channels=[8, 16, 32],
+        decoder=64,
+        joiner=128,
+        centred=True,
+    ),
+    "small": Shape(
+        layers=[2] * 6,
+        width=[192, 256, 256, 256, 256, 256],
+        feed_forward=[512, 768, 768, 768, 768, 768],
+        unmasked=[192] * 6,
+    ),
+    "medium": Shape(
+        layers=[2, 2, 3, 4, 3, 2],
+        width=[192, 256, 384, 512, 384, 256],
+        feed_forward=[512, 768, 1024, 1536, 1024, 768],
+        unmasked=[192, 192, 256, 256, 256, 192],
+    ),
+    "large": Shape(
+        layers=[2, 2, 4, 5, 4, 2],
+        width=[192, 256, 512, 768, 512, 256],
+        feed_forward=[512, 768, 1536, 2048, 1536, 768],
+        unmasked=[192, 192, 256, 320, 256, 192],
+    ),
+}
+
+
+def defaults(model: str, seconds: float) -> dict[str, Any]:
+    """`seconds` is the length of the training data."""
+    if model not in PRESETS:
+        size = min(200, max(16, round(math.sqrt(seconds) / 2)))
+        return {"batch.size": size, "train.epochs": 5, "optim.lr": 3e-5, "optim.warmup": 0.1}
+    scratch = {"optim.name": "scaled-adam", "optim.clip_norm": 0}
+    if model == "tiny":
+        epochs = max(1, min(200, round(500_000 / seconds)))
+        return scratch | {"batch.size": 60, "train.epochs": epochs, "optim.lr": 0.03}
+    return scratch | {
+        "batch.size": min(1000, max(60, round(math.sqrt(seconds)))),
+        "train.epochs": 30,
+        "optim.lr": 0.04 if model == "small" else 0.045,
+        "optim.schedule": "eden",
+    }
+
+
+def spec_augment(model: str) -> float:
+    return 1

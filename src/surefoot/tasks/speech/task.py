@@ -1,0 +1,240 @@
+"""The speech task. Models are imported late, so that the supervisor needs no torch."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, replace
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import pyarrow as pa
+from pydantic import Field
+
+from surefoot.data import stream
+from surefoot.data.corpus import Corpus
+from surefoot.data.text import UnreadableFile
+from surefoot.errors import BadExample, InputError
+from surefoot.events import Event
+from surefoot.protocols import Example, Loss
+from surefoot.tasks import pretrained
+from surefoot.tasks.base import Adopted, Moment, Spec, Task
+from surefoot.tasks.speech import presets, remarks, scores, units, vocabularies
+from surefoot.tasks.speech.alignment import Alignment
+from surefoot.tasks.speech.augmentation import Noises
+from surefoot.tasks.speech.manifests import Manifests
+from surefoot.tasks.speech.reader import UtteranceReader
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from surefoot.tasks.speech.batches import Batch, Collator
+    from surefoot.tasks.speech.recognizer import Heard, Recognizer
+
+AtLeastZero = Annotated[float, Field(ge=0)]
+Speeds = Annotated[list[Annotated[float, Field(ge=0.5, le=2)]], Field(min_length=1)]
+
+_BATCH_SECONDS = 600  # what the encoder's schedules count as one batch
+_BATCHES_IN_A_BUDGET = 40_000
+_WARM_UP_STEPS, _WARM_UP_SHARE = 2000, 0.1
+_INPUTS_AT_ONCE = 64
+
+
+class Speech(Task):
+    """docs/speech.md explains the arguments."""
+
+    unit = "seconds"
+    padded = augments = lower_is_better = True
+    units_to_score = 60
+
+    def __init__(
+        self,
+        model: str = "tiny",
+        dropout: float | None = None,
+        loss: Literal["ctc", "transducer", "both"] = "ctc",
+        ctc_weight: AtLeastZero = 0.2,
+        prune_range: Annotated[int, Field(ge=2)] = 5,
+        units: str | None = None,
+        vocab_size: Annotated[int, Field(ge=8)] | None = None,
+        min_duration: AtLeastZero = 0.0,
+        max_duration: Annotated[float, Field(gt=0)] | None = None,
+        speeds: Speeds | None = None,
+        spec_augment: AtLeastZero | None = None,
+        noise: str | list[str] | None = None,
+        noise_probability: Annotated[float, Field(ge=0, le=1)] = 0.5,
+        noise_snr: tuple[float, float] = (10, 20),
+        audio_root: str | None = None,
+        features: bool = True,
+        run_commands: bool = False,
+        head: Literal["ctc", "transducer"] | None = None,
+        beam: Annotated[int, Field(ge=1)] = 1,
+        metric: Literal["wer", "cer", "loss"] = "wer",
+    ) -> None:
+        self._model, self._dropout, self._shape = model, dropout, presets.PRESETS.get(model)
+        if loss != "ctc" and not self._shape:
+            raise InputError(f"options.loss is {loss}, which needs a preset. {model} has only CTC.")
+        if head and loss not in (head, "both"):
+            raise InputError(f"options.head is {head}, and the model has only {loss}. Unset it.")
+        self._alignment = Alignment(loss != "transducer", None if loss == "ctc" else prune_range)
+        self._ctc_weight, self._units, self._vocab_size = ctc_weight, units, vocab_size
+        self._durations, self._run_commands = (min_duration, max_duration), run_commands
+        self._manifests = Manifests(audio_root, features and bool(self._shape))
+        self._speeds = speeds or [0.9, 1, 1.1]
+        self._spec_augment = presets.spec_augment(model) if spec_augment is None else spec_augment
+        patterns = (noise,) if isinstance(noise, str) else tuple(noise or ())
+        of_noise = Manifests(audio_root, features=False)
+        self._noises = Noises(patterns, of_noise, run_commands, noise_snr, noise_probability)
+        self._decoding = head or ("ctc" if loss == "ctc" else "transducer"), beam
+        self.metric = metric
+
+    def find_files(self, patterns: Iterable[str]) -> list[Path]:
+        return self._manifests.find_files(patterns)
+
+    def vocabulary(self, train: list[Path], earlier: Spec | None) -> Spec:
+        def texts() -> Iterator[str]:
+            return filter(None, (text for path in train for text in self._texts(path)))
+
+        return vocabularies.choose(self._model, self._units, self._vocab_size, earlier, texts)
+
+    def reader(self, vocabulary: Spec | None, model: Path | None) -> UtteranceReader:
+        assert vocabulary
+        return UtteranceReader(
+            self._manifests,
+            json.dumps(vocabulary),
+            self._alignment_for(vocabulary),
+            self._durations,
+            self._run_commands,
+        )
+
+    def check(self, record: dict[str, Any]) -> Example:
+        raise TypeError("An utterance is checked against a run's units, which `reader` has.")
+
+    def read_inputs(self, path: Path) -> Iterator[stream.Inputs]:
+        if path == stream.STDIN:
+            return super().read_inputs(path)
+        found = ((line, one) for _, line, one in self._manifests.everything([str(path)]))
+        return iter(lambda: list(islice(found, _INPUTS_AT_ONCE)), [])
+
+    def defaults(self, train: Corpus) -> dict[str, Any]:
+        cheap = {"train.eval_examples": min(2000, max(200, train.examples // 20))}
+        return cheap | presets.defaults(self._model, train.units)
+
+    def units_per_worker(self) -> float | None:
+        return 20 if self._shape else None
+
+    def describe(self, train: Corpus) -> Spec:
+        shape = self._shape and asdict(self._shape)
+        return {"shape": shape, "dropout": self._dropout, "vocabulary": train.vocabulary}
+
+    def describe_pretrained(self, name: str) -> Spec | None:
+        acoustic = vocabularies.is_acoustic(pretrained.config_of(name, presets.WAY_OUT))
+        vocabulary = vocabularies.of_pretrained(name) if acoustic else None
+        return vocabulary and {"shape": None, "dropout": None, "vocabulary": vocabulary}
+
+    def extend(self, earlier: Spec, spec: Spec) -> Spec:
+        return spec | {"shape": spec["shape"] and earlier.get("shape"), "trained": True}
+
+    def adopt(self, weights: Mapping[str, Tensor], path: Path, spec: Spec | None) -> Adopted | None:
+        from surefoot.tasks.speech import importing
+
+        file = None if self._units in units.KINDS else self._units
+        return importing.adopt(weights, path, spec, file) if self._shape else None
+
+    def build(self, spec: Spec) -> Recognizer:
+        return self._create(spec, self._model, not spec["vocabulary"].get("pretrained"))
+
+    def load(self, spec: Spec, folder: Path) -> Any:
+        return (
+            super().load(spec, folder) if spec["shape"] else self._create(spec, str(folder), False)
+        )
+
+    def save(self, model: Any, folder: Path) -> None:
+        return super().save(model, folder) if self._shape else model.save(folder)
+
+    def adapt(
+        self, model: Recognizer, spec: Spec, train: Corpus, dtype: str
+    ) -> tuple[Spec, list[Event]]:
+        found = remarks.about_corpus(train, model.alignment, self._speeds)
+        return spec, found + remarks.about_noise(self._noises)
+
+    def before_step(self, model: Recognizer, moment: Moment) -> dict[str, float]:
+        """The published schedules, or faster ones where the budget is too short for them."""
+        model.batches = max(moment.units / _BATCH_SECONDS, moment.progress * _BATCHES_IN_A_BUDGET)
+        model.warmth = min(1, max(moment.steps / _WARM_UP_STEPS, moment.progress / _WARM_UP_SHARE))
+        return {}
+
+    def statistics(self, model: Recognizer) -> dict[str, dict[str, float]]:
+        from surefoot.tasks.speech.zipformer import regularizers
+
+        return regularizers.statistics(model)
+
+    def collate(self, model: Recognizer, rows: pa.Table) -> Batch:
+        return self._collator(model).batch(rows, model.training)
+
+    def loss(self, model: Recognizer, batch: Batch) -> Loss:
+        return self._loss(model, model(batch.inputs), batch)
+
+    def count(self, model: Recognizer, batch: Batch) -> Mapping[str, float]:
+        from surefoot.tasks.speech.transcribing import texts_of
+
+        total, weight, parts = self._loss(model, heard := model(batch.inputs), batch)
+        counts = {"loss": float(total), "weight": float(weight)}
+        counts |= {f"{name}_loss": float(part) for name, part in parts.items()}
+        if not math.isfinite(counts["loss"]):
+            return counts
+        return counts | scores.counts(texts_of(model, heard, *self._decoding), batch.texts)
+
+    def scores(self, counts: Mapping[str, float]) -> dict[str, Any]:
+        parts = {n: part / counts["weight"] for n, part in counts.items() if n.endswith("_loss")}
+        return scores.scores(counts) | parts
+
+    def predict(self, model: Recognizer, inputs: list[Any]) -> list[dict[str, Any]]:
+        from surefoot.tasks.speech.transcribing import transcribe
+
+        clips = [
+            one["clip"]
+            if isinstance(one, dict) and isinstance(one.get("clip"), tuple)
+            else self._manifests.clip_of(one, Path())
+            for one in inputs
+        ]
+        texts = transcribe(model, self._collator(model), clips, *self._decoding)
+        return [{"audio": c.source, "text": text} for c, text in zip(clips, texts, strict=True)]
+
+    def _texts(self, path: Path) -> Iterator[str]:
+        try:
+            for chunk in self._manifests.split_file(path):
+                for _, record in self._manifests.records(chunk):
+                    if not isinstance(record, BadExample):
+                        yield units.tidy(record["text"] or "")
+        except UnreadableFile:  # reading it into the cache reports this, with all other faults
+            return
+
+    def _alignment_for(self, vocabulary: Spec) -> Alignment:
+        return replace(self._alignment, convolutions=vocabulary.get("convolutions"))
+
+    def _create(self, spec: Spec, source: str, new_head: bool) -> Recognizer:
+        from surefoot.tasks.speech.hub import Pretrained
+        from surefoot.tasks.speech.recognizer import Zipformer
+
+        common = units.Units(spec["vocabulary"]), self._alignment_for(spec["vocabulary"])
+        if spec["shape"]:
+            shape = presets.Shape(**spec["shape"])
+            return Zipformer(*common, shape, spec["dropout"], spec.get("trained", False))
+        model = Pretrained(*common, source, spec["dropout"], new_head)
+        model.masking &= self._spec_augment > 0
+        return model
+
+    def _collator(self, model: Recognizer) -> Collator:
+        from surefoot.tasks.speech.batches import Collator
+
+        augmentation = self._speeds, self._noises, self._spec_augment
+        return Collator(model.alignment, model.centred, self._run_commands, *augmentation)
+
+    def _loss(self, model: Recognizer, heard: Heard, batch: Batch) -> Loss:
+        from surefoot.tasks.speech.recognizer import objective
+
+        parts = model.losses(heard, batch.targets)
+        total = objective(parts, heard, model.warmth if model.training else 1, self._ctc_weight)
+        return Loss(total, int(heard.frames.sum()), parts if len(parts) > 1 else {})

@@ -1,0 +1,72 @@
+"""The stateless decoder and the joiner."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from surefoot.tasks.speech.presets import Shape
+from surefoot.tasks.speech.transducer import loss
+from surefoot.tasks.speech.transducer.lattice import Counts
+from surefoot.tasks.speech.zipformer.noise import Noise
+from surefoot.tasks.speech.zipformer.parts import scaled_linear, tanh
+from surefoot.tasks.speech.zipformer.regularizers import Balancer
+
+_SMOOTHING = 0.25
+
+
+class Decoder(nn.Module):
+    """It sees the last few tokens only. Before the first is a blank, and before that, zeros."""
+
+    def __init__(self, vocabulary: int, width: int, context: int) -> None:
+        super().__init__()
+        self.context, self.embedding = context, nn.Embedding(vocabulary, width)
+        self.conv = nn.Conv1d(width, width, context, groups=width // 4, bias=False)
+        self.balancers = nn.ModuleList(Balancer((0, 1), (0.5, 1), 0.05) for _ in range(2))
+
+    def forward(self, tokens: Tensor, noise: Noise | None) -> Tensor:
+        """[batch, tokens] to the state before each and after the last: [batch, tokens + 1, width]."""
+        x = self.balancers[0](self.embedding(functional.pad(tokens, (1, 0))), noise)
+        x = self.conv(functional.pad(x.mT, (self.context - 1, 0))).mT.relu()
+        x = self.balancers[1](x, noise)
+        return x  # type: ignore[no-any-return]
+
+
+class Transducer(nn.Module):
+    def __init__(self, shape: Shape, vocabulary: int) -> None:
+        super().__init__()
+        self.decoder = Decoder(vocabulary, shape.decoder, shape.context)
+        self.simple_frames = scaled_linear(max(shape.width), vocabulary, 0.25)
+        self.simple_tokens = scaled_linear(shape.decoder, vocabulary, 0.25)
+        self.frames = scaled_linear(max(shape.width), shape.joiner, 0.25)
+        self.tokens = scaled_linear(shape.decoder, shape.joiner, 0.25)
+        self.output = nn.Linear(shape.joiner, vocabulary)
+
+    def forward(
+        self,
+        x: Tensor,
+        frames: Counts,
+        targets: Tensor,
+        tokens: Counts,
+        prune_range: int,
+        noise: Noise | None,
+    ) -> tuple[Tensor, Tensor]:
+        """The simple and the pruned loss of each utterance. `targets` ends in at least one blank."""
+        states, exact = self.decoder(targets[:, :-1], noise), _in_fp32(x)
+        heard, expected = self.simple_frames(x).float(), self.simple_tokens(states).float()
+        with exact:
+            simple, *use = loss.simple_loss(heard, expected, targets, frames, tokens, _SMOOTHING)
+            places = loss.bounds(use[0], use[1], frames, tokens, prune_range)
+        del heard, expected, use
+        rows = places + targets.shape[1] * torch.arange(len(x), device=x.device)[:, None, None]
+        kept = functional.embedding(rows, self.tokens(states).flatten(0, 1))
+        logits = self.join(self.frames(x)[:, :, None], kept).float()
+        with exact:
+            return simple, loss.pruned_loss(logits, places, targets, frames, tokens)
+
+    def join(self, heard: Tensor, expected: Tensor) -> Tensor:
+        logits: Tensor = self.output(tanh(heard + expected))
+        return logits
+
+
+def _in_fp32(x: Tensor) -> torch.autocast:
+    return torch.autocast(x.device.type, enabled=False)

@@ -1,0 +1,133 @@
+"""The sum over all alignments of a transducer's lattice, and how much each arc is used.
+
+From the node (t, u), a blank leads to (t + 1, u) and a token to (t, u + 1). Every path starts at
+(0, 0) and leaves by the blank at its last frame and token. Sums are in fp64: a long utterance's
+log-probability is so large that fp32 would keep few digits of the differences.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from surefoot.kernels import kernel
+
+Counts = NDArray[np.int64]
+Grid = NDArray[np.float64]
+
+
+def align(
+    blank: Tensor, token: Tensor, frames: Counts, tokens: Counts
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each utterance's log-probability, and the share of it that passes each blank and each token.
+
+    `blank` and `token` are the arcs' log-probabilities, [batch, frames, tokens + 1]. A node whose
+    blank is minus infinity is pruned. For any token, the frames that are not must be one run.
+    """
+    result: tuple[Tensor, Tensor, Tensor] = _Align.apply(blank, token, frames, tokens)
+    return result
+
+
+class _Align(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, blank: Tensor, token: Tensor, frames: Counts, tokens: Counts
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        method = compiled if blank.is_cpu else vectorised
+        found = method(blank.double(), token.double(), frames, tokens)
+        total, by_blank, by_token = (one.to(blank.dtype) for one in found)
+        context.save_for_backward(by_blank, by_token)
+        context.mark_non_differentiable(by_blank, by_token)
+        return total, by_blank, by_token
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        (by_blank, by_token), gradient = context.saved_tensors, gradients[0][:, None, None]
+        return gradient * by_blank, gradient * by_token, None, None
+
+
+def compiled(blank: Tensor, token: Tensor, frames: Counts, tokens: Counts) -> list[Tensor]:
+    results = [blank.new_zeros(len(blank)), *blank.new_zeros(2, *blank.shape)]
+    arcs = (one.detach().contiguous().numpy() for one in (blank, token))
+    _walk(*arcs, frames, tokens, *(one.numpy() for one in results))
+    return results
+
+
+def vectorised(blank: Tensor, token: Tensor, frames: Counts, tokens: Counts) -> list[Tensor]:
+    """For any device. It takes one token at a time, and all frames at once in a running sum."""
+    (_, length, width), device, never = blank.shape, blank.device, -math.inf
+    last_t, last_u = (
+        torch.from_numpy(one).to(device)[:, None, None] for one in (frames - 1, tokens)
+    )
+    t, u = torch.arange(length, device=device)[:, None], torch.arange(width, device=device)
+    is_open = (t <= last_t) & (u <= last_u) & (blank != never)
+    is_end = (t == last_t) & (u == last_u)
+    closed = torch.where(is_open, 0, never)
+    blank, token = blank.where(is_open, 0), token.where(is_open & (u < last_u), never)
+    waited = blank.cumsum(1) - blank  # the blanks between two frames are a difference of these
+
+    # The backward sums are forward sums of the mirrored lattice, so the two share one loop.
+    starts = torch.stack(
+        [torch.where((t == 0) & (u == 0), closed, never), blank.where(is_end, never)]
+    )
+    arcs = torch.stack([functional.pad(token[..., :-1], (1, 0), value=never), token])
+    offsets = torch.stack([-waited, waited])
+    parts = starts + offsets, arcs + offsets + closed, closed - offsets
+    columns = (
+        torch.cat([one[0], one[1].flip(1, 2)]).permute(2, 0, 1).contiguous() for one in parts
+    )
+    sums = [blank.new_full((2 * len(blank), length), never)]
+    for start, arc, back in zip(*columns, strict=True):
+        sums.append(torch.logaddexp(start, sums[-1] + arc).logcumsumexp(1) + back)
+    alpha, beta = torch.stack(sums[1:], 2).chunk(2)
+    beta = beta.flip(1, 2)
+
+    total = beta[:, :1, :1]
+    after_blank = functional.pad(beta[:, 1:], (0, 0, 0, 1), value=never).masked_fill(is_end, 0)
+    after_token = functional.pad(beta[..., 1:], (0, 1), value=never)
+    shares = alpha + blank + after_blank - total, alpha + token + after_token - total
+    return [total.flatten(), *(one.exp() for one in shares)]
+
+
+@kernel
+def _either(a: float, b: float) -> float:
+    if a == -math.inf or b == -math.inf:
+        return b if a == -math.inf else a
+    return max(a, b) + math.log1p(math.exp(-abs(a - b)))
+
+
+@kernel
+def _walk(
+    blank: Grid,
+    token: Grid,
+    frames: Counts,
+    tokens: Counts,
+    total: Grid,
+    by_blank: Grid,
+    by_token: Grid,
+) -> None:
+    for n in range(len(blank)):
+        length, width = frames[n], tokens[n] + 1
+        beta = np.full((length + 1, width + 1), -math.inf)
+        beta[length, width - 1] = 0
+        for t in range(length - 1, -1, -1):
+            for u in range(width - 1, -1, -1):
+                if blank[n, t, u] != -math.inf:
+                    onward = token[n, t, u] + beta[t, u + 1] if u < width - 1 else -math.inf
+                    beta[t, u] = _either(blank[n, t, u] + beta[t + 1, u], onward)
+        total[n] = beta[0, 0]
+        # The share that reaches a node is divided between its two arcs.
+        for t in range(length):
+            for u in range(width):
+                share = (by_blank[n, t - 1, u] if t else 0) + (by_token[n, t, u - 1] if u else 0)
+                if share := share if t or u else 1:
+                    by_blank[n, t, u] = share * math.exp(
+                        blank[n, t, u] + beta[t + 1, u] - beta[t, u]
+                    )
+                    if u < width - 1:
+                        onward = token[n, t, u] + beta[t, u + 1]
+                        by_token[n, t, u] = share * math.exp(onward - beta[t, u])

@@ -1,0 +1,176 @@
+"""Text as tokens and back.
+
+A vocabulary is JSON: its `kind` (characters, words or pieces), its `tokens`, the place of the
+`blank` among them, and for pieces perhaps a whole `sentencepiece` model. ▁ stands for a space.
+"""
+
+import base64
+import json
+import re
+import unicodedata
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from surefoot.data import text as lines
+from surefoot.errors import BadExample, InputError, require
+from surefoot.tasks.vocab import building, files
+from surefoot.tasks.vocab.files import SPACE
+
+Vocabulary = dict[str, Any]
+KINDS = ("bpe", "characters", "words")
+_PIECES = 500
+_BLANK = re.compile(r"<(blk|blank|eps|pad)>|\[PAD\]")
+_UNKNOWN = re.compile(r"<unk>|\[unk\]", re.IGNORECASE)
+_SPECIAL = re.compile(r"<[^<>]+>|\[[A-Z]+\]")
+
+
+class Units:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.tokens: list[str] = vocabulary["tokens"]
+        self.blank: int = vocabulary["blank"]
+        self._kind, self._longest = vocabulary["kind"], max(map(len, self.tokens))
+        self._ids = {token: n for n, token in enumerate(self.tokens) if n != self.blank}
+        self._unknown = next((n for t, n in self._ids.items() if _UNKNOWN.fullmatch(t)), None)
+        letters = "".join(token for token in self._ids if not _SPECIAL.fullmatch(token))
+        self._fold = str.upper if letters.isupper() else str.lower if letters.islower() else str
+        stored = vocabulary.get("sentencepiece")
+        self._cutter = _processor(base64.b64decode(stored)) if stored else None
+
+    def tidy(self, text: str) -> str:
+        """As it is trained on and scored. If the tokens are all of one case, so is the text."""
+        return self._fold(tidy(text))
+
+    def encode(self, text: str) -> tuple[list[int], list[str]]:
+        """The ids of a tidy text, and its parts that have none. Those become <unk>, or are lost."""
+        parts = self._cut(text)
+        ids = (self._ids.get(part, self._unknown) for part in parts)
+        return [n for n in ids if n is not None], [part for part in parts if part not in self._ids]
+
+    def decode(self, ids: tuple[int, ...]) -> str:
+        parts = [self.tokens[n] for n in ids]
+        if self._kind == "words":
+            return " ".join(parts)
+        if self._cutter:
+            return tidy(self._cutter.decode_pieces(parts))
+        said = (p for p in parts if not _SPECIAL.fullmatch(p) or _UNKNOWN.fullmatch(p))
+        return tidy("".join(said).replace(SPACE, " "))
+
+    def _cut(self, text: str) -> list[str]:
+        if self._cutter:
+            return list(self._cutter.encode(text, out_type=str))
+        if self._kind == "words":
+            return text.split()
+        if self._kind == "characters":
+            return list(text.replace(" ", SPACE if SPACE in self._ids else ""))
+        rest, parts = SPACE + text.replace(" ", SPACE), []
+        while rest:  # a list of pieces without their scores: the longest that fits
+            sizes = range(min(self._longest, len(rest)), 1, -1)
+            parts.append(next((rest[:n] for n in sizes if rest[:n] in self._ids), rest[0]))
+            rest = rest[len(parts[-1]) :]
+        return parts
+
+
+@lru_cache(4)
+def cached(encoded: str) -> Units:
+    return Units(json.loads(encoded))
+
+
+def tidy(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def build(kind: str, size: int | None, texts: building.Texts) -> Vocabulary:
+    if next(iter(texts()), None) is None:  # reading the files will say why
+        return _of("characters", [])
+    if kind == "bpe":
+        require("sentencepiece", "speech", "Building BPE units")
+        model = building.sentencepiece(texts, building.Limits(size or _PIECES), kind)
+        return _from_sentencepiece(model, Path("The vocabulary"))
+    found = building.frequent(texts, kind, building.Limits(size))
+    return _of(kind, [files.UNKNOWN, *sorted(filter(files.is_real, found))])
+
+
+def read(path: Path) -> Vocabulary:
+    """A SentencePiece model, icefall's tokens.txt, or DeepSpeech's alphabet.txt."""
+    if not path.is_file():
+        raise InputError(f"options.units is {path}. Give {', '.join(KINDS)} or a file of units.")
+    if content := files.sentencepiece_in(path):
+        return _from_sentencepiece(content, path)
+    entries = {number: line for number, line in enumerate(lines.lines(path), 1) if line}
+    for number, line in entries.items():
+        try:
+            lines.check_decoded(line)
+        except BadExample as problem:
+            raise InputError(f"{path}:{number}: {problem}") from None
+    if not any(line.strip() for line in entries.values()):
+        raise InputError(f"{path} has no units. Write one on each line.")
+    if re.fullmatch(r"\S+\s+\d+\s*", next(iter(entries.values()))):
+        return _from_table(entries, path)
+    return _from_alphabet(entries, path)
+
+
+def of_tokenizer(ids: dict[str, int], size: int, blank: int) -> Vocabulary:
+    """A Hugging Face CTC tokenizer's, where | parts words. The model may have spare outputs."""
+    names = {n: SPACE if token in ("|", " ") else token for token, n in ids.items()}
+    tokens = [names.get(n, f"<unused{n}>") for n in range(size)]
+    return {"kind": _kind_of(tokens), "tokens": tokens, "blank": blank}
+
+
+def _from_table(entries: dict[int, str], path: Path) -> Vocabulary:
+    names: dict[int, str] = {}
+    for number, line in entries.items():
+        match = re.fullmatch(r"(\S*)\s+(\d+)\s*", line)
+        if not line.strip() or (match and re.fullmatch(r"#\d+", match[1])):
+            continue  # #0 and its like belong to decoding graphs
+        if not match or int(match[2]) in names:
+            raise InputError(f"{path}:{number}: write a token and then an id of its own.")
+        names[int(match[2])] = SPACE if match[1] in ("", "<space>") else match[1]
+    if sorted(names) != list(range(len(names))):
+        raise InputError(f"{path}: the ids have gaps. Number the tokens from 0.")
+    tokens = [names[n] for n in range(len(names))]
+    vocabulary = _of(_kind_of(tokens), tokens)
+    if (beside := path.with_name("bpe.model")).is_file() and beside != path:
+        whole = read(beside)  # it cuts text as the model learned it
+        return whole if whole["tokens"] == vocabulary["tokens"] else vocabulary
+    return vocabulary
+
+
+def _from_alphabet(entries: dict[int, str], path: Path) -> Vocabulary:
+    tokens = []
+    for number, line in entries.items():
+        if not line.startswith("#"):
+            tokens.append(tidy(line.replace("\\#", "#")) or SPACE)
+            if len(tokens[-1]) > 1:
+                raise InputError(
+                    f"{path}:{number}: {line!r:.40} is not one character. Write one on each line, "
+                    "or a token and its id on each."
+                )
+    return _of("characters", list(dict.fromkeys(tokens)))
+
+
+def _from_sentencepiece(content: bytes, path: Path) -> Vocabulary:
+    try:
+        cutter = _processor(content)
+    except RuntimeError as error:
+        raise InputError(f"{path} is a damaged SentencePiece model. Copy it again.") from error
+    tokens = [cutter.id_to_piece(n) for n in range(cutter.get_piece_size())]
+    return _of("pieces", tokens) | {"sentencepiece": base64.b64encode(content).decode()}
+
+
+def _processor(content: bytes) -> Any:
+    library = require("sentencepiece", "speech", "A SentencePiece model")
+    return library.SentencePieceProcessor(model_proto=content)
+
+
+def _of(kind: str, tokens: list[str]) -> Vocabulary:
+    """The blank comes first."""
+    has_blank = tokens and _BLANK.fullmatch(tokens[0])
+    return {"kind": kind, "tokens": tokens if has_blank else ["<blk>", *tokens], "blank": 0}
+
+
+def _kind_of(tokens: list[str]) -> str:
+    longer = [token for token in tokens if len(token) > 1 and not _SPECIAL.fullmatch(token)]
+    if any(token.startswith(SPACE) for token in longer):
+        return "pieces"
+    return "words" if longer and SPACE not in tokens else "characters"

@@ -1,0 +1,93 @@
+"""One set of attention weights, and the two kinds of module that share it."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from surefoot.tasks.speech.zipformer.noise import Noise
+from surefoot.tasks.speech.zipformer.parts import Padding, rising, scaled_linear, tanh
+from surefoot.tasks.speech.zipformer.regularizers import Balancer, Whiten
+
+_LARGEST_SCORE, _PENALTY = 25, 1e-4
+
+
+def relative_positions(frames: int, width: int, device: torch.device) -> Tensor:
+    """[2 frames - 1, width], for offsets from 1 - frames up. Far ones are squeezed together."""
+    offsets, knee = torch.arange(1.0 - frames, frames, device=device), math.sqrt(width)
+    squeezed = knee * offsets.sign() * (offsets.abs() / knee).log1p()
+    angles = (squeezed * (2 * math.pi / width)).atan()[:, None]
+    angles = angles * torch.arange(1, width // 2 + 1, device=device)
+    table = torch.stack([angles.cos(), angles.sin()], -1).flatten(1)
+    table[:, -1] = 1
+    return table
+
+
+class AttentionWeights(nn.Module):
+    def __init__(self, width: int, heads: int, query: int, position: int, table: int) -> None:
+        super().__init__()
+        self._heads, self._sizes = heads, [heads * query, heads * query, heads * position]
+        self.expand = scaled_linear(width, sum(self._sizes), query**-0.25)
+        self.positions = scaled_linear(table, heads * position, 0.05, bias=False)
+        self.balancer = Balancer((0.4, 0.6), (0, 100), 0.025)
+        self.whiten = Whiten(rising(3), heads, 0.025)
+
+    def forward(self, x: Tensor, table: Tensor, padding: Padding, noise: Noise | None) -> Tensor:
+        """Returns [batch, heads, frames, frames]."""
+        queries, keys, places = self.expand(x).split(self._sizes, -1)
+        keys = self.whiten(self.balancer(keys, noise), noise)
+        scores = by_head(queries, self._heads) @ by_head(keys, self._heads).mT
+        if not noise or not noise.chance({0: 0.5, 4000: 0}):
+            scores = scores + self._by_offset(places, table)
+        if padding.bias is not None:
+            scores += padding.bias
+        if noise and noise.chance(0.1):
+            excess = (scores.masked_fill(scores.isneginf(), 0).abs() - _LARGEST_SCORE).relu()
+            noise.penalties.append(_PENALTY * excess.sum(dtype=torch.float32))
+        return scores.softmax(-1).to(queries.dtype)
+
+    def _by_offset(self, places: Tensor, table: Tensor) -> Tensor:
+        frames = places.shape[1]
+        keys = self.positions(table).T.unflatten(0, (self._heads, -1))
+        keys = keys.unfold(2, frames, 1).flip(2).transpose(1, 2)  # [heads, from, position, to]
+        scores: Tensor = by_head(places, self._heads).permute(1, 2, 0, 3) @ keys
+        return scores.permute(2, 0, 1, 3)
+
+
+class SelfAttention(nn.Module):
+    def __init__(self, width: int, values: int) -> None:
+        super().__init__()
+        self.expand, self.project = nn.Linear(width, values), scaled_linear(values, width, 0.05)
+        self.whiten = Whiten(rising(7.5, 3))
+
+    def forward(self, x: Tensor, weights: Tensor, noise: Noise | None) -> Tensor:
+        mixed = weights @ by_head(self.expand(x), weights.shape[1])
+        x = self.whiten(self.project(mixed.transpose(1, 2).flatten(2)), noise)
+        return x
+
+
+class NonlinearAttention(nn.Module):
+    """Gates before and after the first head's weights."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        hidden = 3 * width // 4
+        self.expand, self.project = nn.Linear(width, 3 * hidden), scaled_linear(hidden, width, 0.05)
+        self.gate_balancer = Balancer(({0: 0.25, 20_000: 0.05}, {0: 0.75, 20_000: 0.95}), (0.5, 5))
+        self.whiten_values, self.whiten = Whiten(rising(5)), Whiten(rising(5, 3))
+        self.balancer = Balancer((0.3, 0.7), ({0: 0.004, 4000: 0.02}, 100), 0.05)
+
+    def forward(self, x: Tensor, weights: Tensor, noise: Noise | None) -> Tensor:
+        gate, x, after = self.expand(x).chunk(3, -1)
+        weights = weights[:, 0]
+        if noise and noise.chance({0: 0.25, 4000: 0.025}):  # it attends to all frames alike
+            weights = weights.detach().sign()
+            weights = weights / weights.sum(-1, keepdim=True)
+        x = weights @ (self.whiten_values(x, noise) * tanh(self.gate_balancer(gate, noise)))
+        x = self.balancer(self.whiten(self.project(x * after), noise), noise)
+        return x
+
+
+def by_head(x: Tensor, heads: int) -> Tensor:
+    """[batch, frames, heads * size] as [batch, heads, frames, size]."""
+    return x.unflatten(-1, (heads, -1)).transpose(1, 2)

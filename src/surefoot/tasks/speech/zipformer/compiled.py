@@ -1,0 +1,24 @@
+"""What the encoder's CPU kernels share."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from surefoot.sparse import compiled_for
+
+Floats = NDArray[np.float32]
+_MOST_THREADS = 4  # a kernel runs on one, and with more than these torch's own operations win
+
+
+def serves(x: Tensor) -> bool:
+    return compiled_for(x) and torch.get_num_threads() <= _MOST_THREADS
+
+
+def array(x: Tensor, *shape: int) -> Floats:
+    """It shares the memory of a contiguous tensor."""
+    return x.detach().contiguous().view(shape or x.shape).numpy()
+
+
+def empty_like(x: Tensor) -> Tensor:
+    return torch.empty_like(x, memory_format=torch.contiguous_format)

@@ -1,0 +1,145 @@
+"""The layer, the stack of layers at one frame rate, and the encoder.
+
+Padding reaches no real frame, so an utterance has the same output in any batch.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from surefoot.tasks.speech.presets import Shape
+from surefoot.tasks.speech.zipformer import attention
+from surefoot.tasks.speech.zipformer.noise import Noise, Schedule, add
+from surefoot.tasks.speech.zipformer.parts import (
+    BiasNorm,
+    Bypass,
+    Convolution,
+    Downsample,
+    FeedForward,
+    Lengths,
+    Padding,
+    rising,
+)
+from surefoot.tasks.speech.zipformer.regularizers import Balancer, Whiten
+from surefoot.tasks.speech.zipformer.subsampling import Subsampling
+
+_WARM_UP = 4000
+_SKIP_MIXING: Schedule = {0: 0.2, 4000: 0.05, 16_000: 0}
+_SKIP_FEED_FORWARD: Schedule = {0: 0.1, 4000: 0.01, 50_000: 0}
+
+
+class Half(nn.Module):
+    """Attention, convolution and a feed-forward: a layer does this twice."""
+
+    def __init__(
+        self, shape: Shape, stack: int, hidden: int, magnitude: tuple[float, float]
+    ) -> None:
+        super().__init__()
+        width, (least, most) = shape.width[stack], magnitude
+        self.attention = attention.SelfAttention(width, shape.heads[stack] * shape.value[stack])
+        self.convolution = Convolution(width, shape.kernel[stack])
+        self.feed_forward = FeedForward(width, hidden)
+        self.balancer = Balancer((0.3, 0.7), ({0: 0, 4000: least}, most), 0.05)
+
+    def forward(
+        self, x: Tensor, weights: Tensor, attends: Tensor | None, pad: Padding, noise: Noise | None
+    ) -> Tensor:
+        x = add(x, self.attention(x, weights, noise), attends)
+        x = add(x, self.convolution(x, pad, noise), noise and noise.kept(x, _SKIP_MIXING))
+        branch = self.balancer(self.feed_forward(x, noise), noise)
+        return add(x, branch, noise and noise.kept(x, _SKIP_FEED_FORWARD))
+
+
+class Layer(nn.Module):
+    def __init__(self, shape: Shape, stack: int, skip_rate: Schedule) -> None:
+        super().__init__()
+        width, hidden = shape.width[stack], shape.feed_forward[stack]
+        self.weights = attention.AttentionWeights(
+            width, shape.heads[stack], shape.query[stack], shape.position, shape.position_width
+        )
+        self.feed_forward = FeedForward(width, hidden * 3 // 4)
+        self.nonlinear = attention.NonlinearAttention(width)
+        self.first = Half(shape, stack, hidden, (0.1, 2))
+        self.second = Half(shape, stack, hidden * 5 // 4, (0.2, 4))
+        self.mid_bypass, self.bypass = Bypass(width), Bypass(width, skip_rate)
+        self.norm_balancer, self.norm = Balancer((0.45, 0.55), (0.2, 4)), BiasNorm(width)
+        self.balancer, self.whiten = Balancer((0.45, 0.55), (0.1, 4)), Whiten(rising(4, 3))
+        # No pass reads it. icefall's checkpoints and its published parameter counts include it.
+        self.vestige = nn.Parameter(torch.full((width,), 0.5))
+
+    def forward(self, before: Tensor, table: Tensor, pad: Padding, noise: Noise | None) -> Tensor:
+        weights = self.weights(before, table, pad, noise)
+        attends = noise and noise.kept(before, _SKIP_MIXING)
+        x = before + self.feed_forward(before, noise)
+        x = add(x, self.nonlinear(x, weights, noise), attends)
+        x = self.mid_bypass(before, self.first(x, weights, attends, pad, noise), noise)
+        x = self.norm_balancer(self.second(x, weights, attends, pad, noise), noise)
+        x = self.bypass(before, self.norm(x, noise), noise)
+        x = self.whiten(self.balancer(x, noise), noise)
+        return x  # type: ignore[no-any-return]
+
+
+class Stack(nn.Module):
+    def __init__(self, shape: Shape, number: int) -> None:
+        super().__init__()
+        self._width, self._unmasked = shape.width[number], shape.unmasked[number]
+        self._factor, self._position_width = shape.downsampling[number], shape.position_width
+        # Layers stop being skipped half of the time in turn, from the first to the last.
+        count, span = shape.layers[number], _WARM_UP / (len(shape.layers) + 1)
+        turns = [span * (number + 1 + place / count) for place in range(count + 1)]
+        settled = 0.035 * math.sqrt(self._factor)
+        self.layers = nn.ModuleList(
+            Layer(shape, number, {turns[n]: 0.5, turns[n + 1]: settled}) for n in range(count)
+        )
+        if self._factor > 1:
+            self.downsample, self.bypass = Downsample(self._factor), Bypass(self._width)
+
+    def forward(
+        self, x: Tensor, lengths: Lengths, wide: Tensor | None, noise: Noise | None
+    ) -> Tensor:
+        """`wide` is [batch, 1, 2]: whether an utterance uses each half of the masked channels."""
+        if x.shape[-1] != self._width:
+            x = functional.pad(x, (0, self._width - x.shape[-1]))
+        before = x
+        if self._factor > 1:
+            x, lengths = self.downsample(x, lengths)
+        table = attention.relative_positions(x.shape[1], self._position_width, x.device)
+        table = functional.dropout(table, 0.15, noise is not None)
+        padding, mask = Padding.of(lengths, x), self._mask(wide)
+        x = x if mask is None else x * mask
+        for layer in self.layers:
+            x = layer(x, table, padding, noise)
+            x = x if mask is None else x * mask
+        if self._factor > 1:
+            x = x[:, :, None].expand(-1, -1, self._factor, -1).flatten(1, 2)
+            x = self.bypass(before, x[:, : before.shape[1]], noise)
+        return x
+
+    def _mask(self, wide: Tensor | None) -> Tensor | None:
+        if wide is None or not (masked := self._width - self._unmasked):
+            return None
+        sizes = masked // 2, masked - masked // 2
+        halves = [wide[..., n, None].expand(-1, -1, size) for n, size in enumerate(sizes)]
+        return functional.pad(torch.cat(halves, -1), (self._unmasked, 0), value=1)
+
+
+class Encoder(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.subsampling = Subsampling(shape.channels, shape.width[0])
+        self.stacks = nn.ModuleList(Stack(shape, number) for number in range(len(shape.layers)))
+        self.downsample = Downsample(2)
+
+    def forward(self, x: Tensor, lengths: Lengths, noise: Noise | None) -> tuple[Tensor, Lengths]:
+        """[batch, frames, bins] to a quarter of the frames, as wide as the widest stack."""
+        x, lengths = self.subsampling(x, lengths, noise)
+        wide = noise and (torch.rand(len(x), 1, 2, device=x.device) > 0.125).float().cumprod(-1)
+        newest = x[..., :0]  # each channel, from the last stack that has it
+        for stack in self.stacks:
+            x = stack(x, lengths, wide, noise)
+            rest = newest[..., x.shape[-1] :]
+            newest = torch.cat([x, rest], -1) if rest.shape[-1] else x
+        x, lengths = self.downsample(newest, lengths)
+        return x, lengths

@@ -1,0 +1,175 @@
+"""Modules that change no value, and bend the gradient to keep activations in a useful range.
+
+What they add is in proportion to the gradient that they are given, so a loss scale cancels out.
+Each acts in a random share of the passes, and keeps nothing that the next pass depends on.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from surefoot.kernels import kernel
+from surefoot.tasks.speech.zipformer.compiled import Floats, array, empty_like, serves
+from surefoot.tasks.speech.zipformer.noise import Noise, Schedule
+
+_OFTEN: Schedule = {0: 0.5, 8000: 0.125}
+_BALANCING = 0.04
+_TINY = 1e-20
+
+
+class Regularizer(nn.Module):
+    latest: dict[str, Tensor | float] | None = None
+    """What it measured when it last acted."""
+
+
+class Balancer(Regularizer):
+    """It holds each channel's share of positive values, and its mean magnitude, within bounds."""
+
+    def __init__(
+        self,
+        positive: tuple[Schedule, Schedule] = (0.05, 0.95),
+        magnitude: tuple[Schedule, Schedule] = (0.2, 100),
+        probability: Schedule = _OFTEN,
+    ) -> None:
+        super().__init__()
+        self._positive, self._magnitude, self._probability = positive, magnitude, probability
+
+    def forward(self, x: Tensor, noise: Noise | None) -> Tensor:
+        if not noise or not noise.chance(self._probability):
+            return x
+        # The bounds are turned into those of mean / deviation and of rms, as for a Gaussian.
+        means = [0.8139535143 * _atanh(2 * noise.at(share) - 1) for share in self._positive]
+        sizes = [math.sqrt(math.pi / 2) * noise.at(size) for size in self._magnitude]
+        return bend(x, partial(self._balance, means, sizes))
+
+    def _balance(self, means: list[float], sizes: list[float], x: Tensor, given: Tensor) -> Tensor:
+        """The penalty's gradient is a line in each channel's values, which is scaled to unit rms."""
+        mean, square = _moments(x)
+        deviation, rms = (square - mean * mean).clamp(min=_TINY).sqrt(), square.sqrt()
+        ratio = mean / deviation
+        off_centre = (ratio - ratio.clamp(*means)).sign() / deviation
+        off_size = (rms - rms.clamp(*sizes)).sign() / square.clamp(min=_TINY)
+        level, tilt = off_centre + off_size * mean, off_size * deviation - off_centre * ratio
+        scale = _BALANCING / torch.hypot(level, tilt).clamp(min=_TINY)
+        level, slope = (level * scale).float(), (tilt * scale / deviation).float()
+        self.latest = {"unbalanced": ((off_centre != 0) | (off_size != 0)).float().mean()}
+        if not serves(x):
+            push = torch.addcmul(level, x - mean.float(), slope)
+            return torch.addcmul(given, given.abs(), push).to(given.dtype)
+        shape, result = (-1, x.shape[-1]), empty_like(x)
+        line = array(mean.float()), array(level), array(slope)
+        _push(array(x, *shape), array(given, *shape), *line, array(result, *shape))
+        return result
+
+
+class Whiten(Regularizer):
+    """It keeps a few directions from taking all of the variance.
+
+    The metric is 1 where the covariance is a multiple of the identity, and at most the number of
+    channels in a group.
+    """
+
+    def __init__(self, limit: Schedule, groups: int = 1, strength: float = 0.01) -> None:
+        super().__init__()
+        self._limit, self._groups, self._strength = limit, groups, strength
+
+    def forward(self, x: Tensor, noise: Noise | None) -> Tensor:
+        if not noise or not noise.chance(0.25):
+            return x
+        return bend(x, partial(self._whiten, noise.at(self._limit)))
+
+    def _whiten(self, limit: float, x: Tensor, given: Tensor) -> Tensor:
+        rows = x.float().reshape(-1, self._groups, x.shape[-1] // self._groups)
+        rows = (rows - rows.mean(0)).transpose(0, 1)
+        covariance = rows.mT @ rows
+        covariance /= covariance.diagonal(0, 1, 2).mean() + _TINY
+        metric = covariance.square().sum() / x.shape[-1]
+        self.latest = {"whitening": metric, "limit": limit}
+        if x.is_cpu and metric < limit:  # a GPU goes on, since asking it would cost more
+            return given
+        covariance.diagonal(0, 1, 2).sub_(metric)
+        push = (rows @ covariance).transpose(0, 1).reshape(x.shape)
+        size = torch.linalg.vector_norm(given, dtype=torch.float32) * (metric >= limit)
+        return push.mul_(self._strength * size / (push.norm() + _TINY)).add_(given).to(given.dtype)
+
+
+def held_within(parameter: Tensor, low: Schedule, high: float, noise: Noise | None) -> Tensor:
+    """More often than not, a gradient that would take it further out of range is reversed."""
+    if not noise or not noise.chance(0.6):
+        return parameter
+    least = noise.at(low)
+
+    def turn_back(x: Tensor, given: Tensor) -> Tensor:
+        return torch.where(x < least, -given.abs(), torch.where(x > high, given.abs(), given))
+
+    return bend(parameter, turn_back)
+
+
+def bend(x: Tensor, change: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """`x`, with `change(x, gradient)` in place of its gradient."""
+    result: Tensor = _Bend.apply(x, change)
+    return result
+
+
+def statistics(model: nn.Module) -> dict[str, dict[str, float]]:
+    found = ((n, m.latest) for n, m in model.named_modules() if isinstance(m, Regularizer))
+    return {
+        name: {key: round(float(value), 3) for key, value in latest.items()}
+        for name, latest in found
+        if latest
+    }
+
+
+class _Bend(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, change: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        context.save_for_backward(x)
+        context.change = change
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        (x,) = context.saved_tensors
+        with torch.autocast(x.device.type, enabled=False):
+            return context.change(x, gradients[0]), None
+
+
+def _atanh(x: float) -> float:
+    return math.log((1 + x + 1e-10) / (1 - x + 1e-10)) / 2
+
+
+def _moments(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Each channel's mean and mean square, in fp64, since their difference can be small."""
+    rows = x.reshape(-1, x.shape[-1])
+    if serves(x):
+        mean, square = torch.from_numpy(_sums(array(rows))) / len(rows)
+        return mean, square
+    variance, mean = (one.double() for one in torch.var_mean(rows.float(), 0, correction=0))
+    return mean, variance + mean * mean
+
+
+@kernel
+def _sums(x: Floats) -> NDArray[np.float64]:
+    sums = np.zeros((2, x.shape[1]))
+    for row in range(x.shape[0]):
+        for c in range(x.shape[1]):
+            value = np.float64(x[row, c])
+            sums[0, c] += value
+            sums[1, c] += value * value
+    return sums
+
+
+@kernel
+def _push(
+    x: Floats, given: Floats, mean: Floats, level: Floats, slope: Floats, out: Floats
+) -> None:
+    for row in range(x.shape[0]):
+        for c in range(x.shape[1]):
+            push = level[c] + slope[c] * (x[row, c] - mean[c])
+            out[row, c] = given[row, c] + abs(given[row, c]) * push

@@ -1,0 +1,59 @@
+"""From filterbanks at 100 frames a second to the first stack's 50."""
+
+from torch import Tensor, nn
+
+from surefoot.tasks.speech.presets import BINS
+from surefoot.tasks.speech.zipformer import swoosh
+from surefoot.tasks.speech.zipformer.depthwise import Depthwise
+from surefoot.tasks.speech.zipformer.noise import Noise, add
+from surefoot.tasks.speech.zipformer.parts import BiasNorm, Lengths, Padding, rising, scaled_linear
+from surefoot.tasks.speech.zipformer.regularizers import Balancer, Whiten, bend
+
+_FIRST_GRADIENT = 0.2  # the first layer's is large, and would be the first to overflow in fp16
+
+
+class Subsampling(nn.Module):
+    def __init__(self, channels: list[int], width: int) -> None:
+        super().__init__()
+        first, second, third = channels
+        self.convolutions = nn.ModuleList(
+            [
+                nn.Conv2d(1, first, 3, padding=(0, 1)),
+                nn.Conv2d(first, second, 3, stride=2),
+                nn.Conv2d(second, third, 3, stride=(1, 2)),
+            ]
+        )
+        self.balancers = nn.ModuleList(Balancer(magnitude=(0.2, most)) for most in (1, 4, 4))
+        self.convnext = ConvNeXt(third)
+        self.project = nn.Linear(((BINS - 1) // 2 - 1) // 2 * third, width)
+        self.whiten, self.norm = Whiten(rising(4), strength=0.02), BiasNorm(width)
+
+    def forward(self, x: Tensor, lengths: Lengths, noise: Noise | None) -> tuple[Tensor, Lengths]:
+        """[batch, frames, bins] to [batch, (frames - 7) // 2, width]."""
+        x, lengths = x[..., None], (lengths - 7) // 2
+        for convolution, balancer in zip(self.convolutions, self.balancers, strict=True):
+            x = convolution(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).contiguous()
+            if noise and convolution is self.convolutions[0]:
+                x = bend(x, lambda _, gradient: _FIRST_GRADIENT * gradient)
+            x = swoosh.RIGHT(balancer(x, noise))
+        if (real := Padding.of(lengths, x).real) is not None:
+            x = x * real[..., None]
+        x = self.norm(self.whiten(self.project(self.convnext(x, noise).flatten(2)), noise), noise)
+        return x * noise.channels(x) if noise else x, lengths
+
+
+class ConvNeXt(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.depthwise = Depthwise(channels, 7, 7)
+        self.expand = nn.Linear(channels, 3 * channels)
+        self.project = scaled_linear(3 * channels, channels, 0.01)
+        self.hidden_balancer = Balancer((0.3, 1), (0.75, 5))
+        self.balancer, self.whiten = Balancer((0.4, 0.6), (1, 6)), Whiten(5)
+
+    def forward(self, x: Tensor, noise: Noise | None) -> Tensor:
+        """[batch, frames, bins, channels], in and out."""
+        hidden = swoosh.LEFT(self.hidden_balancer(self.expand(self.depthwise(x)), noise))
+        x = add(x, self.project(hidden), noise and noise.kept(x, {0: 0.2, 20_000: 0.015}))
+        x = self.whiten(self.balancer(x, noise), noise)
+        return x
