@@ -7,46 +7,20 @@ workers, only one has the fault. A run is judged by its last dev loss over the h
 import json
 import os
 import sys
-from pathlib import Path
 
+import task_faults
 from faults import FP16, TESTS
 from harness import Results, empty_folder, flags, measure, parser, train_command
 from surefoot.tasks.seq2seq.sentences import pairs
+from task_faults import CASES, ROWS
 
 sys.path.insert(0, str(TESTS))
 
 import translation
 
-ROWS, T5 = 1000, "google-t5/t5-small"
+T5 = "google-t5/t5-small"
 BASE = {"train.steps": 100, "train.eval_every": 1000, "batch.size": 256, "optim.lr": 0.003}
 BASE |= {"memory.limit": "6GB", "parallel.workers": 1, "parallel.threads": 1}
-LONG = {"train.steps": 800}  # as in faults.py, since a rollback costs some dozens of steps
-SGD = {"optim.name": "sgd", "optim.lr": 0.1, "optim.clip_norm": 0, "train.steps": 300}
-BAD = {"loss": range(25, ROWS, 100), "gradient": range(75, ROWS, 100)}
-LEFT_OUT = ("loss", "gradient", "huge")
-
-
-def once(event, at):
-    return {"options.event": event, "options.at": at}
-
-
-# The faults in the rows, the settings, and the healthy case to compare with.
-CASES = {
-    "healthy": ({}, {}, "healthy"),
-    "bad examples": (BAD, {}, "healthy"),
-    "bad examples in fp16": (BAD, FP16, "healthy"),
-    "transient": ({}, once("transient", 50), "healthy"),
-    "fails only in company": ({"shy": [100, 600]}, {}, "healthy"),
-    "finite spike": ({"spike": [600]}, {}, "healthy"),
-    "allocation fails": ({}, {"options.megabytes": 1500}, "healthy"),
-    "example too large": ({"huge": [600]}, {}, "healthy"),
-    "worker killed": ({}, {"options.fatal_size": 5}, "healthy"),
-    "long": ({}, LONG, "long"),
-    "weights not finite": ({}, LONG | once("nan-weights", 400), "long"),
-    "lasting jump": ({}, LONG | once("large-weights", 400), "long"),
-    "SGD": ({}, SGD, "SGD"),
-    "rate too high": ({}, SGD | {"optim.lr": 40}, "SGD"),
-}
 
 
 def train(folder, task, model, rows, settings):
@@ -60,25 +34,13 @@ def train(folder, task, model, rows, settings):
 
 
 def run(work, faults, settings, kind="t5", plant=None):
-    folder, rows = empty_folder(work / "seq2seq-guard"), list(pairs(ROWS, 0))
-    for fault, numbers in faults.items():
-        for number in numbers:
-            rows[number]["id"] = f"{fault}-{number}"
-    model = translation.pretrained(folder / "model", kind, plant)
-    done = train(
-        folder, "Faulty", model, rows, BASE | settings | {"options.marker": folder / "marker"}
+    folder, rows = (
+        empty_folder(work / "seq2seq-guard"),
+        task_faults.plant([*pairs(ROWS, 0)], faults),
     )
-    named = [json.loads(line)["id"] for line in lines(folder / "run/quarantine.jsonl")]
-    planted = [f"{fault}-{n}" for fault in LEFT_OUT for n in faults.get(fault, ())]
-    figures = {key: done[key] for key in ("steps", "examples", "incidents")}
-    return figures | {
-        "loss": done["dev"]["loss"],
-        "named_exactly": sorted(named) == sorted(planted),
-    }
-
-
-def lines(path: Path):
-    return path.read_text().splitlines() if path.exists() else []
+    model = translation.pretrained(folder / "model", kind, plant)
+    train(folder, "Faulty", model, rows, BASE | settings | {"options.marker": folder / "marker"})
+    return task_faults.judge(folder / "run", faults)
 
 
 def gradients(work):

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import settings
 
 import saving
+import speaking
 import surefoot
 import toy
 from helpers import address_rows, write_jsonl
@@ -46,6 +47,14 @@ def sentences(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sentences")
     write_jsonl(folder / "train.jsonl", pairs(1000, 0))
     write_jsonl(folder / "dev.jsonl", pairs(40, 1))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def recordings(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("recordings")
+    write_jsonl(folder / "train.jsonl", speaking.rows(folder, 150, 0))
+    write_jsonl(folder / "dev.jsonl", speaking.rows(folder, 25, 1))
     return folder
 
 

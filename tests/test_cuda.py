@@ -5,9 +5,12 @@ import torch
 from torch import nn
 
 import loops
+import speaking
 import surefoot
 import translation
 from helpers import cli, flags
+from surefoot.tasks.speech.zipformer.noise import Noise
+from surefoot.tensors import to_device
 
 pytestmark = pytest.mark.cuda
 
@@ -39,6 +42,32 @@ def test_a_t5_that_overflows_trains_in_fp16_and_scores_alike_on_the_cpu(sentence
     assert summary["incidents"].keys() <= {"loss-scale"} and not summary["excluded"]
     scored = json.loads(cli("eval", tmp_path / "run", dev, "--device", "cpu", "--json").stdout)
     assert scored["loss"] == pytest.approx(summary["dev"]["loss"], rel=0.01)
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16"])
+def test_speech_trains_resumes_and_scores_alike_on_the_cpu(recordings, tmp_path, dtype):
+    dev, settings = recordings / "dev.jsonl", {"device": "cuda", "precision.dtype": dtype}
+    settings |= {"options.loss": "both", "batch.size": 20}
+    given = {"task": "speech", "train": recordings / "train.jsonl", "dev": dev, "out": tmp_path}
+    for steps in 20, 60:
+        summary = surefoot.train(**given, settings=settings | {"train.steps": steps}, quiet=True)
+    assert summary["incidents"].keys() <= {"loss-scale"} and not summary["excluded"]
+    for device in "cpu", "cuda":
+        scored = cli("eval", tmp_path, dev, "--device", device, "--beam", 2, "--json")
+        assert json.loads(scored.stdout)["loss"] == pytest.approx(summary["dev"]["loss"], rel=0.01)
+
+
+def test_the_speech_losses_and_regularizers_give_the_cpus_gradient(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    monkeypatch.setattr(Noise, "chance", lambda self, probability: self.at(probability) > 0)
+    monkeypatch.setattr(torch, "rand", lambda *size, device: torch.ones(size, device=device))
+    monkeypatch.setattr(nn.functional, "dropout", lambda x, *_: x)
+    found = []
+    for device in map(torch.device, ("cpu", "cuda")):
+        task, model = speaking.model(loss="both")
+        task.loss(model.to(device), to_device(speaking.batch(), device)).total.backward()
+        found.append(speaking.gradient(model))
+    assert loops.distance(*found) < 1e-3
 
 
 def on_gpu(count, seed=0):

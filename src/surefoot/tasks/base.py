@@ -98,7 +98,7 @@ class Task(ABC):
         return spec
 
     def adopt(self, weights: Mapping[str, Tensor], path: Path, spec: Spec | None) -> Adopted | None:
-        """Take another tool's weights, if the task knows them: for a run's `spec`, or as they are."""
+        """Take another tool's weights, if it knows them: for a run's `spec`, or as they are."""
         return None
 
     def resize(self, name: str, earlier: Tensor, fresh: Tensor) -> Tensor | None:

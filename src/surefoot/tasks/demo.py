@@ -1,13 +1,14 @@
 """A sample corpus and config, made without a download."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from surefoot.errors import InputError, did_you_mean
+from surefoot.errors import InputError, did_you_mean, require
 from surefoot.files import replacing
 from surefoot.tasks.seq2seq.sentences import pairs
+from surefoot.tasks.speech import voices
 from surefoot.tasks.tagging.addresses import addresses, as_record
 
 _CONFIG = """\
@@ -22,20 +23,30 @@ data:
 
 class _Demo(NamedTuple):
     rows: int
-    records: Callable[[int, str, int], Iterable[dict[str, Any]]]
-    """From a count, a split and a seed."""
+    records: Callable[[Path, int, str, int], Iterable[dict[str, Any]]]
+    """From the demo's folder, a count, a split and a seed."""
     text: str
     settings: str = ""
 
 
+def _recordings(folder: Path, count: int, split: str, seed: int) -> Iterator[dict[str, Any]]:
+    soundfile = require("soundfile", "speech", "The speech demo")
+    (folder / "audio").mkdir(exist_ok=True)
+    for number, (samples, text) in enumerate(voices.utterances(count, 2 * seed + (split == "dev"))):
+        name = f"audio/{split}-{seed}-{number:05}.flac"
+        soundfile.write(folder / name, samples, voices.RATE)
+        yield {"audio": name, "text": text}
+
+
 _DEMOS = {
-    "tagging": _Demo(200_000, lambda *which: map(as_record, addresses(*which)), "text"),
+    "tagging": _Demo(200_000, lambda _, *which: map(as_record, addresses(*which)), "text"),
     "seq2seq": _Demo(
         5000,
-        lambda count, split, seed: pairs(count, 2 * seed + (split == "dev")),
+        lambda _, count, split, seed: pairs(count, 2 * seed + (split == "dev")),
         "source",
         "train:\n  epochs: 5\n",
     ),
+    "speech": _Demo(1000, _recordings, "audio", "train:\n  epochs: 5\nbatch:\n  size: 40\n"),
 }
 
 
@@ -46,9 +57,9 @@ def write_demo(folder: Path, task: str, rows: int | None) -> Path:
     rows = rows or demo.rows
     config, text = folder / "config.yaml", _CONFIG.format(task=task, rows=rows) + demo.settings
     files = {
-        "train.jsonl": map(json.dumps, demo.records(rows, "train", 0)),
-        "dev.jsonl": map(json.dumps, demo.records(rows // 10, "dev", 0)),
-        "new.txt": (one[demo.text] for one in demo.records(3, "dev", 1)),
+        "train.jsonl": map(json.dumps, demo.records(folder, rows, "train", 0)),
+        "dev.jsonl": map(json.dumps, demo.records(folder, rows // 10, "dev", 0)),
+        "new.txt": (one[demo.text] for one in demo.records(folder, 3, "dev", 1)),
     }
     ours = config.exists() and config.read_bytes().startswith(text.partition("\n")[0].encode())
     taken = [name for name in (config.name, *files) if (folder / name).exists()]

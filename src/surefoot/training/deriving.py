@@ -43,7 +43,7 @@ def average(paths: Sequence[Path], last: int | None, best: int | None, out: Path
 
 def convert(path: Path, dtype: str, out: Path, options: Mapping[str, Any]) -> dict[str, Any]:
     """Another tool's model that a task knows becomes a model folder. `options` are that task's."""
-    source, about, notes = _fitted(one_source(path)), None, []
+    source, about, notes = _fitted(one_source(path)), None, list[str]()
     try:
         if not source.model and out.suffix != ".safetensors":
             source, about, notes = _adopted(source, path, options)

@@ -5,7 +5,7 @@ clipped at twice their recent median norm.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -26,7 +26,7 @@ _RESIZE_EVERY = 4
 _NORMS, _FIRST_MEDIANS = 100, (10, 20, 40)
 
 
-def new_state(parameters: list[Tensor]) -> dict[Tensor, State]:
+def new_state(parameters: Sequence[Tensor]) -> dict[Tensor, State]:
     """What belongs to all of them is kept with the first, and on the host."""
     state = {p: {name: torch.zeros_like(p) for name in ("squares", "delta")} for p in parameters}
     count = len(parameters)
@@ -60,11 +60,11 @@ def update(parameters: list[Tensor], state: Mapping[Tensor, State], lr: float) -
     correction = 1 - _BETA2 ** (step + 1)
     correction = 1 / correction if correction < 0.99 else 1
 
-    moments = [[state[p][name] for p in parameters] for name in ("squares", "delta")]
+    moments, deltas = ([state[p][name] for p in parameters] for name in ("squares", "delta"))
     move = (
         _compiled if all(compiled_for(p) and p.is_contiguous() for p in parameters) else _anywhere
     )
-    move(parameters, gradients, *moments, rates, growth, clipping, correction)
+    move(parameters, gradients, moments, deltas, rates, growth, clipping, correction)
     for place in np.flatnonzero(is_scalar):
         parameters[place].clamp_(-_LARGEST_SCALAR, _LARGEST_SCALAR)
 
@@ -138,7 +138,9 @@ def _compiled(
     correction: float,
 ) -> None:
     for n, tensors in enumerate(zip(parameters, gradients, squares, deltas, strict=True)):
-        _move(*map(_flat, tensors), *np.float32([rates[n], growth[n], clipping, correction]))
+        p, gradient, square, delta = map(_flat, tensors)
+        figures = map(np.float32, (rates[n], growth[n], clipping, correction))
+        _move(p, gradient, square, delta, *figures)
 
 
 def _flat(tensor: Tensor) -> Floats:

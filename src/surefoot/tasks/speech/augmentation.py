@@ -93,8 +93,8 @@ def _warp(features: Samples, random: Generator) -> Samples:
     reach = min(_WARP, frames // 8)  # so that no stretch is squeezed to less than half
     if not reach:
         return features.copy()
-    centre = random.integers(2 * reach, frames - 2 * reach)
-    moved = centre + random.integers(-reach, reach + 1)
+    centre = int(random.integers(2 * reach, frames - 2 * reach))
+    moved = centre + int(random.integers(-reach, reach + 1))
     places = np.interp(np.arange(frames), [0, moved, frames - 1], [0, centre, frames - 1])
     below = np.minimum(places.astype(int), frames - 2)
     share = (places - below).astype(np.float32)[:, None]

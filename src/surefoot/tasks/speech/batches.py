@@ -59,7 +59,7 @@ class Collator:
     def _utterance(self, row: dict[str, Any], random: Generator | None) -> Samples:
         clip, tokens, speed = Clip.unpack(row["clip"]), row["tokens"], 1.0
         if random and not clip.features:
-            speed = self.speeds[random.integers(len(self.speeds))]
+            speed = self.speeds[int(random.integers(len(self.speeds)))]
             if self.alignment.fault(audio.length_at(row["samples"], speed), tokens):
                 speed = 1.0  # it is a good utterance, and only too dense to be made shorter
         sound = sound_of(clip, self.run_commands, speed)

@@ -1,4 +1,4 @@
-"""What fills the cache. Each utterance's audio is decoded once, and only facts about it are kept."""
+"""What fills the cache. All audio is decoded once, and only facts about it are kept."""
 
 import hashlib
 import json

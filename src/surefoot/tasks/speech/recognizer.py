@@ -1,7 +1,6 @@
 """What the task asks of a model, and Zipformer2 with its heads."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -31,9 +30,6 @@ class Heard(NamedTuple):
 
 
 class Recognizer(nn.Module, ABC):
-    """Calling it encodes a batch."""
-
-    __call__: Callable[[Padded], Heard]
     centred = False
 
     def __init__(self, units: Units, alignment: Alignment) -> None:
@@ -43,6 +39,9 @@ class Recognizer(nn.Module, ABC):
         """Where the encoder's schedules stand."""
         self.warmth = 1.0
         """From 0 to 1, over the warm-up of the transducer's losses."""
+
+    @abstractmethod
+    def forward(self, inputs: Padded) -> Heard: ...
 
     @abstractmethod
     def losses(self, heard: Heard, targets: Padded) -> dict[str, Tensor]:

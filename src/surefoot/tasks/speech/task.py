@@ -151,7 +151,10 @@ class Speech(Task):
         )
 
     def save(self, model: Any, folder: Path) -> None:
-        return super().save(model, folder) if self._shape else model.save(folder)
+        if self._shape:
+            super().save(model, folder)
+        else:
+            model.save(folder)
 
     def adapt(
         self, model: Recognizer, spec: Spec, train: Corpus, dtype: str

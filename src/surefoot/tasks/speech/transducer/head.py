@@ -24,11 +24,10 @@ class Decoder(nn.Module):
         self.balancers = nn.ModuleList(Balancer((0, 1), (0.5, 1), 0.05) for _ in range(2))
 
     def forward(self, tokens: Tensor, noise: Noise | None) -> Tensor:
-        """[batch, tokens] to the state before each and after the last: [batch, tokens + 1, width]."""
+        """[batch, tokens] to the state before each, and at the end: [batch, tokens + 1, width]."""
         x = self.balancers[0](self.embedding(functional.pad(tokens, (1, 0))), noise)
         x = self.conv(functional.pad(x.mT, (self.context - 1, 0))).mT.relu()
-        x = self.balancers[1](x, noise)
-        return x  # type: ignore[no-any-return]
+        return self.balancers[1](x, noise)
 
 
 class Transducer(nn.Module):
@@ -50,7 +49,7 @@ class Transducer(nn.Module):
         prune_range: int,
         noise: Noise | None,
     ) -> tuple[Tensor, Tensor]:
-        """The simple and the pruned loss of each utterance. `targets` ends in at least one blank."""
+        """Each utterance's simple and pruned loss. Each row of `targets` ends in a blank."""
         states, exact = self.decoder(targets[:, :-1], noise), _in_fp32(x)
         heard, expected = self.simple_frames(x).float(), self.simple_tokens(states).float()
         with exact:

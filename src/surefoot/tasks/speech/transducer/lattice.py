@@ -51,10 +51,10 @@ class _Align(torch.autograd.Function):
 
 
 def compiled(blank: Tensor, token: Tensor, frames: Counts, tokens: Counts) -> list[Tensor]:
-    results = [blank.new_zeros(len(blank)), *blank.new_zeros(2, *blank.shape)]
-    arcs = (one.detach().contiguous().numpy() for one in (blank, token))
-    _walk(*arcs, frames, tokens, *(one.numpy() for one in results))
-    return results
+    total, shares = np.zeros(len(blank)), np.zeros((2, *blank.shape))
+    blanks, others = (one.detach().contiguous().numpy() for one in (blank, token))
+    _walk(blanks, others, frames, tokens, total, shares[0], shares[1])
+    return [torch.from_numpy(one) for one in (total, *shares)]
 
 
 def vectorised(blank: Tensor, token: Tensor, frames: Counts, tokens: Counts) -> list[Tensor]:

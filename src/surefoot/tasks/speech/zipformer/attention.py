@@ -62,8 +62,7 @@ class SelfAttention(nn.Module):
 
     def forward(self, x: Tensor, weights: Tensor, noise: Noise | None) -> Tensor:
         mixed = weights @ by_head(self.expand(x), weights.shape[1])
-        x = self.whiten(self.project(mixed.transpose(1, 2).flatten(2)), noise)
-        return x
+        return self.whiten(self.project(mixed.transpose(1, 2).flatten(2)), noise)
 
 
 class NonlinearAttention(nn.Module):
@@ -84,8 +83,7 @@ class NonlinearAttention(nn.Module):
             weights = weights.detach().sign()
             weights = weights / weights.sum(-1, keepdim=True)
         x = weights @ (self.whiten_values(x, noise) * tanh(self.gate_balancer(gate, noise)))
-        x = self.balancer(self.whiten(self.project(x * after), noise), noise)
-        return x
+        return self.balancer(self.whiten(self.project(x * after), noise), noise)
 
 
 def by_head(x: Tensor, heads: int) -> Tensor:

@@ -44,7 +44,8 @@ class _Depthwise(torch.autograd.Function):
 
 
 # Both kernels take the taps down the time axis four at a time, which saves most loads and stores.
-# A tap that is outside the kernel or the utterance reads zeros.
+# A tap that is outside the kernel or the utterance reads zeros. Unsigned places spare numba its
+# check for negative ones.
 
 
 @kernel
@@ -54,9 +55,9 @@ def _convolve(x: Floats, weight: Floats, bias: Floats, out: Floats) -> None:
     for n in range(batch):
         for t in range(frames):
             y, top = out[n, t], t - tall // 2
-            for f in range(bins):
+            for place in range(bins):
                 for c in range(channels):
-                    y[f, c] = bias[c]
+                    y[place, c] = bias[c]
             end = min(tall, frames - top)
             for i in range(max(0, -top), end, 4):
                 x0, w0 = x[n, top + i], weight[i]

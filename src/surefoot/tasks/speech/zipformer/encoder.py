@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from surefoot.tasks.speech.presets import Shape
 from surefoot.tasks.speech.zipformer import attention
-from surefoot.tasks.speech.zipformer.noise import Noise, Schedule, add
+from surefoot.tasks.speech.zipformer.noise import Noise, Schedule, add, not_skipped
 from surefoot.tasks.speech.zipformer.parts import (
     BiasNorm,
     Bypass,
@@ -47,9 +47,9 @@ class Half(nn.Module):
         self, x: Tensor, weights: Tensor, attends: Tensor | None, pad: Padding, noise: Noise | None
     ) -> Tensor:
         x = add(x, self.attention(x, weights, noise), attends)
-        x = add(x, self.convolution(x, pad, noise), noise and noise.kept(x, _SKIP_MIXING))
+        x = add(x, self.convolution(x, pad, noise), not_skipped(x, _SKIP_MIXING, noise))
         branch = self.balancer(self.feed_forward(x, noise), noise)
-        return add(x, branch, noise and noise.kept(x, _SKIP_FEED_FORWARD))
+        return add(x, branch, not_skipped(x, _SKIP_FEED_FORWARD, noise))
 
 
 class Layer(nn.Module):
@@ -71,14 +71,13 @@ class Layer(nn.Module):
 
     def forward(self, before: Tensor, table: Tensor, pad: Padding, noise: Noise | None) -> Tensor:
         weights = self.weights(before, table, pad, noise)
-        attends = noise and noise.kept(before, _SKIP_MIXING)
+        attends = not_skipped(before, _SKIP_MIXING, noise)
         x = before + self.feed_forward(before, noise)
         x = add(x, self.nonlinear(x, weights, noise), attends)
         x = self.mid_bypass(before, self.first(x, weights, attends, pad, noise), noise)
         x = self.norm_balancer(self.second(x, weights, attends, pad, noise), noise)
         x = self.bypass(before, self.norm(x, noise), noise)
-        x = self.whiten(self.balancer(x, noise), noise)
-        return x  # type: ignore[no-any-return]
+        return self.whiten(self.balancer(x, noise), noise)
 
 
 class Stack(nn.Module):

@@ -29,16 +29,17 @@ class Noise:
     def chance(self, probability: Schedule) -> bool:
         return self._random.random() < self.at(probability)
 
-    def kept(self, x: Tensor, rate: Schedule) -> Tensor | None:
-        """0 for each utterance that skips a module, and 1 for the others: [batch, 1, ...]."""
-        if not (rate := self.at(rate)):
-            return None
-        return (torch.rand(len(x), *[1] * (x.dim() - 1), device=x.device) >= rate).float()
-
     def channels(self, x: Tensor) -> Tensor:
         """A dropout mask that is the same in every frame: [batch, 1, channels]."""
         draws = torch.rand(len(x), 1, x.shape[-1], device=x.device)
         return (draws >= self.dropout) / (1 - self.dropout)
+
+
+def not_skipped(x: Tensor, rate: Schedule, noise: Noise | None) -> Tensor | None:
+    """0 for each utterance that skips a module, and 1 for the others: [batch, 1, ...]."""
+    if not noise or not (rate := noise.at(rate)):
+        return None
+    return (torch.rand(len(x), *[1] * (x.dim() - 1), device=x.device) >= rate).float()
 
 
 def add(x: Tensor, branch: Tensor, kept: Tensor | None) -> Tensor:

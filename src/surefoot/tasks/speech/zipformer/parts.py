@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from surefoot.tasks.speech.zipformer import swoosh
 from surefoot.tasks.speech.zipformer.depthwise import Depthwise
-from surefoot.tasks.speech.zipformer.noise import Noise, Schedule
+from surefoot.tasks.speech.zipformer.noise import Noise, Schedule, not_skipped
 from surefoot.tasks.speech.zipformer.regularizers import Balancer, Whiten, held_within
 
 Lengths = NDArray[np.int64]
@@ -61,7 +61,7 @@ class BiasNorm(nn.Module):
     def forward(self, x: Tensor, noise: Noise | None) -> Tensor:
         size = torch.linalg.vector_norm(x - self.bias, dim=-1, keepdim=True)
         scale = held_within(self.log_scale, -1.5, 1.5, noise).exp() * x.shape[-1] ** 0.5
-        return x * (scale / size)  # type: ignore[no-any-return]
+        return x * (scale / size)
 
 
 class Bypass(nn.Module):
@@ -73,7 +73,7 @@ class Bypass(nn.Module):
 
     def forward(self, before: Tensor, after: Tensor, noise: Noise | None) -> Tensor:
         scale = held_within(self.scale, {0: 0.9, 20_000: 0.2}, 1, noise)
-        if noise and (kept := noise.kept(before, self._skip_rate)) is not None:
+        if (kept := not_skipped(before, self._skip_rate, noise)) is not None:
             scale = scale * kept
         return torch.addcmul(before, after - before, scale)
 
@@ -86,8 +86,8 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor, noise: Noise | None) -> Tensor:
         x = self.balancer(self.expand(x), noise)
-        x = self.whiten(self.project(swoosh.LEFT(x, noise and noise.channels(x))), noise)
-        return x
+        x = swoosh.LEFT(x, noise.channels(x) if noise else None)
+        return self.whiten(self.project(x), noise)
 
 
 class Convolution(nn.Module):
@@ -102,8 +102,7 @@ class Convolution(nn.Module):
         x, gate = self.expand(x).chunk(2, -1)
         x = x * self.gate_balancer(gate, noise).sigmoid()
         x = self.depthwise((x if padding.real is None else x * padding.real)[:, :, None])
-        x = self.project(swoosh.RIGHT(self.whiten(self.balancer(x.squeeze(2), noise), noise)))
-        return x
+        return self.project(swoosh.RIGHT(self.whiten(self.balancer(x.squeeze(2), noise), noise)))
 
 
 class Downsample(nn.Module):
@@ -116,6 +115,6 @@ class Downsample(nn.Module):
     def forward(self, x: Tensor, lengths: Lengths) -> tuple[Tensor, Lengths]:
         batch, frames, width = x.shape
         places = np.minimum(np.arange(frames + -frames % self.factor), lengths[:, None] - 1)
-        places = torch.from_numpy(places + frames * np.arange(batch)[:, None]).to(x.device)
-        runs = nn.functional.embedding(places, x.flatten(0, 1)).view(batch, -1, self.factor, width)
+        rows = torch.from_numpy(places + frames * np.arange(batch)[:, None]).to(x.device)
+        runs = nn.functional.embedding(rows, x.flatten(0, 1)).view(batch, -1, self.factor, width)
         return (runs * self.logits.softmax(0)[:, None]).sum(2), -(-lengths // self.factor)

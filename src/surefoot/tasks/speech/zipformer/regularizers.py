@@ -49,7 +49,7 @@ class Balancer(Regularizer):
         return bend(x, partial(self._balance, means, sizes))
 
     def _balance(self, means: list[float], sizes: list[float], x: Tensor, given: Tensor) -> Tensor:
-        """The penalty's gradient is a line in each channel's values, which is scaled to unit rms."""
+        """The penalty's gradient is a line in each channel's values, scaled here to rms 1."""
         mean, square = _moments(x)
         deviation, rms = (square - mean * mean).clamp(min=_TINY).sqrt(), square.sqrt()
         ratio = mean / deviation

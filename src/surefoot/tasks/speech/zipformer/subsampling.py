@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from surefoot.tasks.speech.presets import BINS
 from surefoot.tasks.speech.zipformer import swoosh
 from surefoot.tasks.speech.zipformer.depthwise import Depthwise
-from surefoot.tasks.speech.zipformer.noise import Noise, add
+from surefoot.tasks.speech.zipformer.noise import Noise, add, not_skipped
 from surefoot.tasks.speech.zipformer.parts import BiasNorm, Lengths, Padding, rising, scaled_linear
 from surefoot.tasks.speech.zipformer.regularizers import Balancer, Whiten, bend
 
@@ -54,6 +54,5 @@ class ConvNeXt(nn.Module):
     def forward(self, x: Tensor, noise: Noise | None) -> Tensor:
         """[batch, frames, bins, channels], in and out."""
         hidden = swoosh.LEFT(self.hidden_balancer(self.expand(self.depthwise(x)), noise))
-        x = add(x, self.project(hidden), noise and noise.kept(x, {0: 0.2, 20_000: 0.015}))
-        x = self.whiten(self.balancer(x, noise), noise)
-        return x
+        x = add(x, self.project(hidden), not_skipped(x, {0: 0.2, 20_000: 0.015}, noise))
+        return self.whiten(self.balancer(x, noise), noise)

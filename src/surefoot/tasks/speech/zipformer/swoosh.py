@@ -58,7 +58,7 @@ class _Swoosh(torch.autograd.Function):
 
 
 def _factors(x: Tensor, mask: Tensor | None) -> Floats:
-    """Without a mask, rows are as long as they can be, since channels may be too few to vectorise."""
+    """Without a mask, a row is a whole frame, since channels may be too few to vectorise."""
     return np.ones((1, x[0, 0].numel()), f32) if mask is None else array(mask, len(x), -1)
 
 

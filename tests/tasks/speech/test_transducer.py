@@ -1,0 +1,138 @@
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+import speaking
+from surefoot.tasks.speech.alignment import Alignment
+from surefoot.tasks.speech.transducer import lattice, loss
+from surefoot.tasks.speech.transducer.search import Search
+
+FRAMES, TOKENS, VOCABULARY = np.array([6, 4, 2, 5, 1]), np.array([7, 2, 8, 0, 3]), 9
+
+
+@pytest.fixture(params=["compiled", "vectorised"], autouse=True)
+def method(request, monkeypatch):
+    monkeypatch.setattr(lattice, "compiled", getattr(lattice, request.param))
+    torch.manual_seed(0)
+
+
+def targets_of(tokens):
+    targets = torch.randint(1, VOCABULARY, (len(tokens), tokens.max() + 1))
+    return targets * (torch.arange(targets.shape[1]) < torch.tensor(tokens)[:, None])
+
+
+def enumerated(scores, target, frames, places=None):
+    """Minus the log of the sum over every path. `scores` is [frames, tokens + 1, vocabulary]."""
+    paths = []
+    for times in itertools.combinations_with_replacement(range(frames), len(target)):
+        arcs = [(t, u, target[u]) for u, t in enumerate(times)]
+        arcs += [(t, sum(when <= t for when in times), 0) for t in range(frames)]
+        if places is None or all(u in places[t] for t, u, _ in arcs):
+            paths.append(scores[tuple(torch.tensor(arcs).T)].sum())
+    return -torch.stack(paths).logsumexp(0)
+
+
+def all_enumerated(scores, targets, places=None):
+    return torch.stack(
+        [
+            enumerated(scores[n], targets[n, :count].tolist(), FRAMES[n], places and places[n])
+            for n, count in enumerate(TOKENS)
+        ]
+    )
+
+
+def assert_alike(found, expected, inputs):
+    assert torch.allclose(found.double(), expected, rtol=1e-6, atol=1e-5)
+    weights = torch.linspace(0.5, 1, len(found))
+    ours, theirs = (torch.autograd.grad((x * weights).sum(), inputs) for x in (found, expected))
+    torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("smoothing", [0, 0.25])
+def test_the_simple_loss_is_the_sum_over_all_paths(smoothing):
+    heard, expected = ((torch.randn(5, n, VOCABULARY) * 2).requires_grad_() for n in (6, 9))
+    targets = targets_of(TOKENS)
+    found, *_ = loss.simple_loss(heard, expected, targets, FRAMES, TOKENS, smoothing)
+    alone = expected.double()[:, None]
+    scores = (heard.double()[:, :, None] + alone).log_softmax(-1)
+    scores = (1 - smoothing) * scores + smoothing * alone.log_softmax(-1)
+    assert_alike(found, all_enumerated(scores, targets), [heard, expected])
+
+
+@pytest.mark.parametrize("size", [5, 100])
+def test_the_pruned_loss_is_the_sum_over_the_paths_within_its_bounds(size):
+    logits, targets = (torch.randn(5, 6, 9, VOCABULARY) * 2).requires_grad_(), targets_of(TOKENS)
+    guides = (torch.randn(5, n, VOCABULARY) * 2 for n in (6, 9))
+    _, *use = loss.simple_loss(*guides, targets, FRAMES, TOKENS, 0.25)
+    places = loss.bounds(*use, FRAMES, TOKENS, size)
+    kept = logits.gather(2, places[..., None].expand(-1, -1, -1, VOCABULARY))
+    found = loss.pruned_loss(kept, places, targets, FRAMES, TOKENS)
+    within = places.tolist() if size == 5 else None
+    assert_alike(found, all_enumerated(logits.double().log_softmax(-1), targets, within), [logits])
+
+
+@pytest.mark.parametrize("size", [2, 3, 5])
+def test_bounds_leave_a_path_exactly_when_alignability_says_so(size):
+    frames, tokens = np.array([*itertools.product(range(1, 7), range(26))]).T
+    targets = targets_of(tokens)
+    guides = (torch.randn(len(frames), n, VOCABULARY) * 5 for n in (6, 26))
+    _, *use = loss.simple_loss(*guides, targets, frames, tokens, 0.25)
+    places = loss.bounds(*use, frames, tokens, size)
+    logits = torch.randn(*places.shape, VOCABULARY)
+    found = loss.pruned_loss(logits, places, targets, frames, tokens)
+    faults = (
+        Alignment(False, size).fault(160 * (4 * t + 5), [1] * u)
+        for t, u in zip(frames, tokens, strict=True)
+    )
+    assert found.isfinite().tolist() == [fault is None for fault in faults]
+
+
+def test_bounds_follow_a_sharp_alignment():
+    frames, tokens, times = (
+        np.array([40]),
+        np.array([12]),
+        [1, 2, 3, 3, 4, 20, 21, 22, 36, 37, 38, 38],
+    )
+    blank, token = torch.zeros(1, 40, 13), torch.full((1, 40, 13), -30.0)
+    token[0, times, range(12)] = 0
+    total, *use = lattice.align(blank, token, frames, tokens)
+    places = loss.bounds(*use, frames, tokens, 3)
+    pruned = torch.full_like(blank, -torch.inf).scatter(2, places, 0)
+    assert lattice.align(pruned, token, frames, tokens)[0].item() == pytest.approx(
+        total.item(), abs=1e-5
+    )
+
+
+def test_a_long_utterance_keeps_its_gradient_and_a_nan_is_not_hidden():
+    blank, token = torch.randn(2, 2, 1500, 301) - 6
+    blank[1, 700, 140] = torch.nan
+    total, by_blank, by_token = lattice.align(blank, token, np.full(2, 1500), np.full(2, 300))
+    assert torch.allclose(by_blank[0].sum(1), torch.ones(1500), atol=1e-5)
+    assert torch.allclose(by_token[0, :, :-1].sum(0), torch.ones(300), atol=1e-5)
+    assert total.isnan().tolist() == [False, True]
+
+
+@torch.no_grad()
+def test_a_wide_beam_finds_the_likeliest_transcript_and_greedy_the_likeliest_arcs():
+    head = speaking.model(tokens=3, loss="transducer")[1].transducer
+    for parameter in head.parameters():
+        parameter *= 3
+    x, frames, differs = torch.randn(12, 2, head.frames.in_features), np.full(12, 2), 0
+    candidates = [one for n in range(7) for one in itertools.product([1, 2], repeat=n)]
+
+    def scores(one, tokens):
+        states = head.tokens(head.decoder(torch.tensor([tokens], dtype=torch.int64), None))
+        return head.join(head.frames(one)[:, None], states).log_softmax(-1)
+
+    found = Search(head, 6)(x, frames, 200), Search(head, 6)(x, frames, 1)
+    for one, best, greedy in zip(x, *found, strict=True):
+        assert best == min(candidates, key=lambda c: enumerated(scores(one, c), c, 2))
+        walked = []
+        for t in range(2):
+            for _ in range(6):
+                walked += filter(None, [int(scores(one, walked)[t, -1].argmax())])
+        assert greedy == tuple(walked)
+        differs += best != greedy
+    assert differs
