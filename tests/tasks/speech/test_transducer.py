@@ -1,12 +1,16 @@
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 import speaking
+from surefoot.tasks.base import Moment
 from surefoot.tasks.speech.alignment import Alignment
+from surefoot.tasks.speech.presets import PRESETS
 from surefoot.tasks.speech.transducer import lattice, loss
+from surefoot.tasks.speech.transducer.head import Transducer
 from surefoot.tasks.speech.transducer.search import Search
 
 FRAMES, TOKENS, VOCABULARY = np.array([6, 4, 2, 5, 1]), np.array([7, 2, 8, 0, 3]), 9
@@ -114,9 +118,32 @@ def test_a_long_utterance_keeps_its_gradient_and_a_nan_is_not_hidden():
     assert total.isnan().tolist() == [False, True]
 
 
+def test_the_prior_peaks_at_an_even_pace_whatever_the_padding():
+    prior = loss.even_pace(np.array([45, 25]), np.array([2, 1]), torch.device("cpu"))
+    assert prior.isfinite().all() and prior.max() < 1e-6
+    times = prior[0, :, :2].argmax(0).tolist()
+    assert times[0] in (14, 15) and times[1] in (29, 30)
+    share = (np.arange(25) + 0.5) / 25
+    assert prior[1, :25, 0].numpy() == pytest.approx(np.log(4 * share * (1 - share)) / 2, abs=1e-6)
+
+
+def test_only_a_new_model_in_its_warm_up_is_guided():
+    task, model = speaking.model(loss="transducer", dropout=0)
+
+    def parts(steps):
+        task.before_step(model, Moment(0, steps, 0))
+        return task.loss(model, speaking.batch()).parts
+
+    early, fading, late = map(parts, (2000, 3000, 4000))
+    assert all(early[name] > fading[name] > late[name] for name in ("simple", "pruned"))
+    model.eval()
+    assert parts(0) == late
+
+
+@pytest.mark.parametrize("context", [1, 2])
 @torch.no_grad()
-def test_a_wide_beam_finds_the_likeliest_transcript_and_greedy_the_likeliest_arcs():
-    head = speaking.model(tokens=3, loss="transducer")[1].transducer
+def test_a_wide_beam_finds_the_likeliest_transcript_and_greedy_the_likeliest_arcs(context):
+    head = Transducer(replace(PRESETS["tiny"], context=context), 3)
     for parameter in head.parameters():
         parameter *= 3
     x, frames, differs = torch.randn(12, 2, head.frames.in_features), np.full(12, 2), 0

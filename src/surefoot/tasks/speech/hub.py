@@ -78,12 +78,10 @@ class Pretrained(Recognizer):
             (folder / name).write_text(json.dumps(content), encoding="utf-8")
 
     def _logits(self, sounds: list[Tensor], frames: int, real: Tensor | None = None) -> Tensor:
-        config, before = (
-            self.network.config,
-            getattr(self.network.config, "apply_spec_augment", True),
-        )
-        # It refuses a batch that is shorter than one mask.
-        config.apply_spec_augment = before and self.masking and frames > config.mask_time_length
+        config = self.network.config
+        before = getattr(config, "apply_spec_augment", True)
+        fits = int(frames) > config.mask_time_length  # it refuses a batch shorter than one mask
+        config.apply_spec_augment = before and self.masking and fits
         try:
             padded = nn.utils.rnn.pad_sequence(sounds, batch_first=True)
             logits: Tensor = self.network(padded, attention_mask=real).logits

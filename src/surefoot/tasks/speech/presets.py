@@ -33,16 +33,19 @@ class Shape:
 
 PRESETS = {
     "tiny": Shape(
-        layers=[1] * 6,
-        width=[64, 96, 96, 96, 96, 96],
-        feed_forward=[128, 192, 192, 192, 192, 192],
-        unmasked=[64] * 6,
-        heads=[2] * 6,
-        kernel=[15] * 6,
-        query=[16] * 6,
-        channels=[8, 16, 32],
+        layers=[1] * 3,
+        width=[96] * 3,
+        feed_forward=[192] * 3,
+        unmasked=[96] * 3,
+        downsampling=[2, 4, 2],
+        heads=[2] * 3,
+        kernel=[15, 7, 15],
+        query=[16] * 3,
+        value=[12] * 3,
+        channels=[4, 16, 16],
         decoder=64,
         joiner=128,
+        context=1,
         centred=True,
     ),
     "small": Shape(
@@ -74,14 +77,10 @@ def defaults(model: str, seconds: float) -> dict[str, Any]:
     scratch = {"optim.name": "scaled-adam", "optim.clip_norm": 0}
     if model == "tiny":
         epochs = max(1, min(200, round(500_000 / seconds)))
-        return scratch | {"batch.size": 60, "train.epochs": epochs, "optim.lr": 0.03}
+        return scratch | {"batch.size": 24, "train.epochs": epochs, "optim.lr": 0.06}
     return scratch | {
         "batch.size": min(1000, max(60, round(math.sqrt(seconds)))),
         "train.epochs": 30,
         "optim.lr": 0.04 if model == "small" else 0.045,
         "optim.schedule": "eden",
     }
-
-
-def spec_augment(model: str) -> float:
-    return 1

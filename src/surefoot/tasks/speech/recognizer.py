@@ -1,5 +1,6 @@
 """What the task asks of a model, and Zipformer2 with its heads."""
 
+import math
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
@@ -37,8 +38,8 @@ class Recognizer(nn.Module, ABC):
         self.units, self.alignment = units, alignment
         self.batches: float = MATURE
         """Where the encoder's schedules stand."""
-        self.warmth = 1.0
-        """From 0 to 1, over the warm-up of the transducer's losses."""
+        self.warmth = math.inf
+        """It is 1 at the end of the warm-up of the transducer's losses."""
 
     @abstractmethod
     def forward(self, inputs: Padded) -> Heard: ...
@@ -75,7 +76,9 @@ class Zipformer(Recognizer):
         if self.alignment.ctc:
             found["ctc"] = ctc.loss(self.ctc(x, noise is not None), frames, *targets, blank=0)
         if size := self.alignment.prune_range:
-            simple, pruned = self.transducer(x, frames, *targets, size, noise)
+            is_new = self.training and not self._trained
+            guidance = min(1, max(0, 2 - self.warmth)) if is_new else 0
+            simple, pruned = self.transducer(x, frames, *targets, size, noise, guidance)
             found |= {"simple": simple.sum(), "pruned": pruned.sum()}
         return found
 

@@ -37,7 +37,7 @@ AtLeastZero = Annotated[float, Field(ge=0)]
 Speeds = Annotated[list[Annotated[float, Field(ge=0.5, le=2)]], Field(min_length=1)]
 
 _BATCH_SECONDS = 600  # what the encoder's schedules count as one batch
-_BATCHES_IN_A_BUDGET = 40_000
+_BATCHES_IN_A_BUDGET = 200_000
 _WARM_UP_STEPS, _WARM_UP_SHARE = 2000, 0.1
 _INPUTS_AT_ONCE = 64
 
@@ -61,7 +61,7 @@ class Speech(Task):
         min_duration: AtLeastZero = 0.0,
         max_duration: Annotated[float, Field(gt=0)] | None = None,
         speeds: Speeds | None = None,
-        spec_augment: AtLeastZero | None = None,
+        spec_augment: AtLeastZero = 1.0,
         noise: str | list[str] | None = None,
         noise_probability: Annotated[float, Field(ge=0, le=1)] = 0.5,
         noise_snr: tuple[float, float] = (10, 20),
@@ -82,7 +82,7 @@ class Speech(Task):
         self._durations, self._run_commands = (min_duration, max_duration), run_commands
         self._manifests = Manifests(audio_root, features and bool(self._shape))
         self._speeds = speeds or [0.9, 1, 1.1]
-        self._spec_augment = presets.spec_augment(model) if spec_augment is None else spec_augment
+        self._spec_augment = spec_augment
         patterns = (noise,) if isinstance(noise, str) else tuple(noise or ())
         of_noise = Manifests(audio_root, features=False)
         self._noises = Noises(patterns, of_noise, run_commands, noise_snr, noise_probability)
@@ -165,7 +165,7 @@ class Speech(Task):
     def before_step(self, model: Recognizer, moment: Moment) -> dict[str, float]:
         """The published schedules, or faster ones where the budget is too short for them."""
         model.batches = max(moment.units / _BATCH_SECONDS, moment.progress * _BATCHES_IN_A_BUDGET)
-        model.warmth = min(1, max(moment.steps / _WARM_UP_STEPS, moment.progress / _WARM_UP_SHARE))
+        model.warmth = max(moment.steps / _WARM_UP_STEPS, moment.progress / _WARM_UP_SHARE)
         return {}
 
     def statistics(self, model: Recognizer) -> dict[str, dict[str, float]]:
@@ -239,5 +239,6 @@ class Speech(Task):
         from surefoot.tasks.speech.recognizer import objective
 
         parts = model.losses(heard, batch.targets)
-        total = objective(parts, heard, model.warmth if model.training else 1, self._ctc_weight)
+        warmth = min(1, model.warmth) if model.training else 1
+        total = objective(parts, heard, warmth, self._ctc_weight)
         return Loss(total, int(heard.frames.sum()), parts if len(parts) > 1 else {})

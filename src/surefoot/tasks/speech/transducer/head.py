@@ -12,6 +12,7 @@ from surefoot.tasks.speech.zipformer.parts import scaled_linear, tanh
 from surefoot.tasks.speech.zipformer.regularizers import Balancer
 
 _SMOOTHING = 0.25
+_PRIOR = 16  # mid-utterance, its standard deviation is an eighth of the length
 
 
 class Decoder(nn.Module):
@@ -48,19 +49,26 @@ class Transducer(nn.Module):
         tokens: Counts,
         prune_range: int,
         noise: Noise | None,
+        guidance: float = 0,
     ) -> tuple[Tensor, Tensor]:
-        """Each utterance's simple and pruned loss. Each row of `targets` ends in a blank."""
+        """Each utterance's simple and pruned loss. Each row of `targets` ends in a blank.
+
+        A new model soon learns to emit its tokens in the first and last frames, from the decoder
+        alone, and its encoder then learns little. `guidance`, from 0 to 1, holds it off that.
+        """
+        prior = guidance and _PRIOR * guidance * loss.even_pace(frames, tokens, x.device)
         states, exact = self.decoder(targets[:, :-1], noise), _in_fp32(x)
+        lattice = targets, frames, tokens
         heard, expected = self.simple_frames(x).float(), self.simple_tokens(states).float()
         with exact:
-            simple, *use = loss.simple_loss(heard, expected, targets, frames, tokens, _SMOOTHING)
+            simple, *use = loss.simple_loss(heard, expected, *lattice, _SMOOTHING, prior)
             places = loss.bounds(use[0], use[1], frames, tokens, prune_range)
         del heard, expected, use
         rows = places + targets.shape[1] * torch.arange(len(x), device=x.device)[:, None, None]
         kept = functional.embedding(rows, self.tokens(states).flatten(0, 1))
         logits = self.join(self.frames(x)[:, :, None], kept).float()
         with exact:
-            return simple, loss.pruned_loss(logits, places, targets, frames, tokens)
+            return simple, loss.pruned_loss(logits, places, *lattice, prior)
 
     def join(self, heard: Tensor, expected: Tensor) -> Tensor:
         logits: Tensor = self.output(tanh(heard + expected))

@@ -14,6 +14,18 @@ from torch.nn import functional
 from surefoot.tasks.speech.transducer.lattice import Counts, align
 
 
+def even_pace(frames: Counts, tokens: Counts, device: torch.device) -> Tensor:
+    """A score for each token arc: 0 where the tokens are evenly spread, and less further off.
+
+    It is minus the KL divergence between the shares of the tokens and of the frames that have
+    passed, so it is steepest at the two ends: [batch, frames, tokens + 1].
+    """
+    t, u = (torch.from_numpy(n).to(device)[:, None, None] for n in (frames, tokens))
+    heard = (torch.arange(frames.max(), device=device)[:, None].minimum(t - 1) + 0.5) / t
+    said = (torch.arange(tokens.max() + 1, device=device) + 1).minimum(u) / (u + 1)
+    return torch.xlogy(said, heard / said) + torch.xlogy(1 - said, (1 - heard) / (1 - said))
+
+
 def simple_loss(
     heard: Tensor,
     expected: Tensor,
@@ -21,18 +33,20 @@ def simple_loss(
     frames: Counts,
     tokens: Counts,
     smoothing: float,
+    prior: Tensor | float = 0,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The loss of a joiner that only adds, and the use of each blank and token arc.
 
     `heard` is [batch, frames, vocabulary], and `expected` is [batch, tokens + 1, vocabulary].
-    `smoothing` is the share of each arc's score that comes from `expected` alone.
+    `smoothing` is the share of each arc's score that comes from `expected` alone, and `prior` is
+    added to each token arc's.
     """
     heard, expected = heard.log_softmax(-1), expected.log_softmax(-1)
     joint = (heard.exp() @ expected.exp().mT).clamp(min=torch.finfo(heard.dtype).tiny).log()
     blank = (1 - smoothing) * (heard[..., :1] - joint) + expected[:, None, :, 0]
     of_targets = heard.gather(2, targets[:, None].expand(-1, heard.shape[1], -1))
     token = (1 - smoothing) * (of_targets - joint) + expected.gather(2, targets[..., None]).mT
-    total, by_blank, by_token = align(blank, token, frames, tokens)
+    total, by_blank, by_token = align(blank, token + prior, frames, tokens)
     return -total, by_blank, by_token
 
 
@@ -54,14 +68,19 @@ def bounds(by_blank: Tensor, by_token: Tensor, frames: Counts, tokens: Counts, s
 
 
 def pruned_loss(
-    logits: Tensor, places: Tensor, targets: Tensor, frames: Counts, tokens: Counts
+    logits: Tensor,
+    places: Tensor,
+    targets: Tensor,
+    frames: Counts,
+    tokens: Counts,
+    prior: Tensor | float = 0,
 ) -> Tensor:
     """`logits` is [batch, frames, size, vocabulary], at the `places` that `bounds` gave."""
     wanted = targets.gather(1, places.flatten(1)).view_as(places)
     arcs = _LogProbabilities.apply(logits, torch.stack([torch.zeros_like(wanted), wanted], -1))
     pruned = logits.new_full((*places.shape[:2], targets.shape[1]), -math.inf)
     blank, token = (pruned.scatter(2, places, one) for one in arcs.unbind(-1))
-    return -align(blank, token, frames, tokens)[0]
+    return -align(blank, token + prior, frames, tokens)[0]
 
 
 def _least_ahead(x: Tensor) -> Tensor:
