@@ -113,7 +113,6 @@ def our_speed(data):
     settings = {"model.name": "small", "options.units": five_hundred_tokens(data)}
     settings |= {"batch.size": BATCH_SECONDS, "train.steps": TIMED_STEPS, "train.eval_every": 1000}
     done = train(data, run, settings)
-    # The summary's clock is read before each step, so its last step is timed by the events.
     first, *_, last = (e for e in events(run, "progress") if e["step"] >= SKIPPED_STEPS)
     steps = last["step"] - first["step"]
     return done["units"] / done["steps"] * steps / (last["time"] - first["time"])

@@ -8,6 +8,7 @@ import surefoot
 from helpers import cli, events, flags
 from surefoot.errors import InputError
 from surefoot.tasks.speech import voices
+from surefoot.tasks.speech.transducer.head import Decoder
 from surefoot.tasks.speech.zipformer import icefall
 
 TOKENS = ["<blk>", "<unk>", *voices.WORDS]
@@ -70,6 +71,16 @@ def test_sizes_are_read_from_the_weights_and_channels_move_last():
     assert torch.allclose(found, expected, atol=1e-5)
     with pytest.raises(InputError, match="stream"):
         icefall.translate(theirs | {"conv_module1.depthwise_conv.causal_conv.weight": x})
+
+
+def test_a_decoder_that_sees_one_token_is_its_embedding():
+    theirs = checkpoint()
+    del theirs["decoder.conv.weight"]
+    shape, ours = icefall.translate(theirs)
+    decoder = Decoder(len(TOKENS), shape.decoder, shape.context)
+    decoder.load_state_dict({n: ours[f"transducer.decoder.{n}"] for n in decoder.state_dict()})
+    expected = theirs["decoder.embedding.weight"][[0, 3, 2]].relu()
+    assert torch.equal(decoder(torch.tensor([[3, 2]]), None)[0], expected)
 
 
 def test_convert_makes_a_model_folder_with_the_recipes_units(recipe, recordings):

@@ -35,7 +35,8 @@ def with_rows(recordings, folder, train=(), dev=()):
 def run(recordings, tmp_path_factory):
     out = tmp_path_factory.mktemp("speech") / "run"
     settings = {"options.loss": "both", "options.units": "words", "options.ctc_weight": 1}
-    train(recordings, out, settings | {"train.steps": 300, "train.eval_every": 150})
+    settings |= {"options.spec_augment": 0, "options.speeds": [1], "model.dropout": 0.05}
+    train(recordings, out, settings | {"train.steps": 400, "train.eval_every": 200})
     return out
 
 

@@ -10,7 +10,7 @@ from surefoot.tasks.base import Moment
 from surefoot.tasks.speech.alignment import Alignment
 from surefoot.tasks.speech.presets import PRESETS
 from surefoot.tasks.speech.transducer import lattice, loss
-from surefoot.tasks.speech.transducer.head import Transducer
+from surefoot.tasks.speech.transducer.head import CountingDecoder, Transducer
 from surefoot.tasks.speech.transducer.search import Search
 
 FRAMES, TOKENS, VOCABULARY = np.array([6, 4, 2, 5, 1]), np.array([7, 2, 8, 0, 3]), 9
@@ -140,10 +140,16 @@ def test_only_a_new_model_in_its_warm_up_is_guided():
     assert parts(0) == late
 
 
-@pytest.mark.parametrize("context", [1, 2])
+def test_the_counting_decoder_tells_repeats_apart_and_nothing_else_that_came_before():
+    decoder = CountingDecoder(4, 64, 3)
+    (states,) = decoder(torch.tensor([[1, 2, 2, 2, 2, 3, 2, 1, 2, 2]]), None).tolist()
+    assert [states.index(one) for one in states] == [0, 1, 2, 3, 4, 4, 6, 2, 1, 2, 3]
+
+
+@pytest.mark.parametrize(("context", "counting"), [(1, False), (2, False), (3, True)])
 @torch.no_grad()
-def test_a_wide_beam_finds_the_likeliest_transcript_and_greedy_the_likeliest_arcs(context):
-    head = Transducer(replace(PRESETS["tiny"], context=context), 3)
+def test_a_wide_beam_finds_the_likeliest_transcript_and_greedy_the_likeliest_arcs(context, counting):
+    head = Transducer(replace(PRESETS["tiny"], context=context, counting=counting), 3)
     for parameter in head.parameters():
         parameter *= 3
     x, frames, differs = torch.randn(12, 2, head.frames.in_features), np.full(12, 2), 0

@@ -27,6 +27,8 @@ class Shape:
     decoder: int = 512
     joiner: int = 512
     context: int = 2
+    counting: bool = False
+    """Of the tokens before the last, the decoder sees only whether they are the same one."""
     centred: bool = False
     """Each utterance's mean is taken from its filterbanks."""
 
@@ -45,7 +47,8 @@ PRESETS = {
         channels=[4, 16, 16],
         decoder=64,
         joiner=128,
-        context=1,
+        context=3,
+        counting=True,
         centred=True,
     ),
     "small": Shape(

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from surefoot.errors import InputError
@@ -61,6 +62,10 @@ def translate(theirs: Mapping[str, Tensor]) -> tuple[Shape, dict[str, Tensor]]:
             ours[name] = tensor.flatten(1)
         elif name.endswith("convolution.depthwise.weight"):
             ours[name] = tensor[..., None]
+    if (table := ours.get("transducer.decoder.embedding.weight")) is not None:
+        # With a context of one token they have no convolution, so ours is made to change nothing.
+        identity = torch.eye(4, dtype=table.dtype).repeat(table.shape[1] // 4, 1)[..., None]
+        ours.setdefault("transducer.decoder.conv.weight", identity)
     try:
         shape, name = _shape_of(ours), "encoder.subsampling.project.weight"
     except KeyError as error:
