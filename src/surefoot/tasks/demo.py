@@ -46,7 +46,12 @@ _DEMOS = {
         "source",
         "train:\n  epochs: 5\n",
     ),
-    "speech": _Demo(1000, _recordings, "audio", "train:\n  epochs: 5\nbatch:\n  size: 40\n"),
+    "speech": _Demo(
+        1000,
+        _recordings,
+        "audio",
+        "train:\n  epochs: 4\nbatch:\n  size: 12\noptions:\n  spec_augment: 0\n",
+    ),
 }
 
 

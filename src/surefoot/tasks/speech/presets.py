@@ -80,7 +80,7 @@ def defaults(model: str, seconds: float) -> dict[str, Any]:
     scratch = {"optim.name": "scaled-adam", "optim.clip_norm": 0}
     if model == "tiny":
         epochs = max(1, min(200, round(500_000 / seconds)))
-        return scratch | {"batch.size": 24, "train.epochs": epochs, "optim.lr": 0.06}
+        return scratch | {"batch.size": 48, "train.epochs": epochs, "optim.lr": 0.06}
     return scratch | {
         "batch.size": min(1000, max(60, round(math.sqrt(seconds)))),
         "train.epochs": 30,
