@@ -23,6 +23,8 @@ def test_a_fault_gives_the_numbers():
     assert Alignment(True, 5).fault(160 * 37, [1, 1, 2, 2, 3, 3]) == said
     said = "1 frame after subsampling cannot hold 6 tokens at a prune range of 5 (needs 2)"
     assert Alignment(False, 5).fault(160 * 9, [1, 1, 2, 2, 3, 3]) == said
+    said = "5 frames after subsampling cannot hold 6 tokens at one a frame (needs 6)"
+    assert Alignment(False, 5, monotonic=True).fault(160 * 25, [1, 1, 2, 2, 3, 3]) == said
 
 
 @pytest.mark.parametrize("blank", [0, 2])

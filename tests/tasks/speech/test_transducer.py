@@ -10,10 +10,12 @@ from surefoot.tasks.base import Moment
 from surefoot.tasks.speech.alignment import Alignment
 from surefoot.tasks.speech.presets import PRESETS
 from surefoot.tasks.speech.transducer import lattice, loss
-from surefoot.tasks.speech.transducer.head import CountingDecoder, Transducer
+from surefoot.tasks.speech.transducer.head import Transducer
 from surefoot.tasks.speech.transducer.search import Search
 
-FRAMES, TOKENS, VOCABULARY = np.array([6, 4, 2, 5, 1]), np.array([7, 2, 8, 0, 3]), 9
+TOKENS, VOCABULARY = np.array([7, 2, 8, 0, 3]), 9
+FRAMES = {False: np.array([6, 4, 2, 5, 1]), True: np.array([12, 4, 8, 5, 4])}  # by `monotonic`
+both_lattices = pytest.mark.parametrize("monotonic", [False, True])
 
 
 @pytest.fixture(params=["compiled", "vectorised"], autouse=True)
@@ -27,21 +29,29 @@ def targets_of(tokens):
     return targets * (torch.arange(targets.shape[1]) < torch.tensor(tokens)[:, None])
 
 
-def enumerated(scores, target, frames, places=None):
+def enumerated(scores, target, frames, monotonic, places=None):
     """Minus the log of the sum over every path. `scores` is [frames, tokens + 1, vocabulary]."""
     paths = []
-    for times in itertools.combinations_with_replacement(range(frames), len(target)):
+    choose = itertools.combinations if monotonic else itertools.combinations_with_replacement
+    for times in choose(range(frames), len(target)):
         arcs = [(t, u, target[u]) for u, t in enumerate(times)]
-        arcs += [(t, sum(when <= t for when in times), 0) for t in range(frames)]
+        arcs += [
+            (t, sum(when <= t for when in times), 0)
+            for t in range(frames)
+            if not (monotonic and t in times)
+        ]
         if places is None or all(u in places[t] for t, u, _ in arcs):
             paths.append(scores[tuple(torch.tensor(arcs).T)].sum())
     return -torch.stack(paths).logsumexp(0)
 
 
-def all_enumerated(scores, targets, places=None):
+def all_enumerated(scores, targets, monotonic, places=None):
+    frames = FRAMES[monotonic]
     return torch.stack(
         [
-            enumerated(scores[n], targets[n, :count].tolist(), FRAMES[n], places and places[n])
+            enumerated(
+                scores[n], targets[n, :count].tolist(), frames[n], monotonic, places and places[n]
+            )
             for n, count in enumerate(TOKENS)
         ]
     )
@@ -54,59 +64,62 @@ def assert_alike(found, expected, inputs):
     torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=0)
 
 
+@both_lattices
 @pytest.mark.parametrize("smoothing", [0, 0.25])
-def test_the_simple_loss_is_the_sum_over_all_paths(smoothing):
-    heard, expected = ((torch.randn(5, n, VOCABULARY) * 2).requires_grad_() for n in (6, 9))
-    targets = targets_of(TOKENS)
-    found, *_ = loss.simple_loss(heard, expected, targets, FRAMES, TOKENS, smoothing)
+def test_the_simple_loss_is_the_sum_over_all_paths(smoothing, monotonic):
+    frames, targets = FRAMES[monotonic], targets_of(TOKENS)
+    heard, expected = ((torch.randn(5, n, VOCABULARY) * 2).requires_grad_() for n in (frames[0], 9))
+    found, *_ = loss.simple_loss(heard, expected, targets, frames, TOKENS, smoothing, 0, monotonic)
     alone = expected.double()[:, None]
     scores = (heard.double()[:, :, None] + alone).log_softmax(-1)
     scores = (1 - smoothing) * scores + smoothing * alone.log_softmax(-1)
-    assert_alike(found, all_enumerated(scores, targets), [heard, expected])
+    assert_alike(found, all_enumerated(scores, targets, monotonic), [heard, expected])
 
 
+@both_lattices
 @pytest.mark.parametrize("size", [5, 100])
-def test_the_pruned_loss_is_the_sum_over_the_paths_within_its_bounds(size):
-    logits, targets = (torch.randn(5, 6, 9, VOCABULARY) * 2).requires_grad_(), targets_of(TOKENS)
-    guides = (torch.randn(5, n, VOCABULARY) * 2 for n in (6, 9))
-    _, *use = loss.simple_loss(*guides, targets, FRAMES, TOKENS, 0.25)
-    places = loss.bounds(*use, FRAMES, TOKENS, size)
+def test_the_pruned_loss_is_the_sum_over_the_paths_within_its_bounds(size, monotonic):
+    frames, targets = FRAMES[monotonic], targets_of(TOKENS)
+    logits = (torch.randn(5, frames[0], 9, VOCABULARY) * 2).requires_grad_()
+    guides = (torch.randn(5, n, VOCABULARY) * 2 for n in (frames[0], 9))
+    _, *use = loss.simple_loss(*guides, targets, frames, TOKENS, 0.25, 0, monotonic)
+    places = loss.bounds(*use, frames, TOKENS, size, monotonic)
     kept = logits.gather(2, places[..., None].expand(-1, -1, -1, VOCABULARY))
-    found = loss.pruned_loss(kept, places, targets, FRAMES, TOKENS)
+    found = loss.pruned_loss(kept, places, targets, frames, TOKENS, 0, monotonic)
     within = places.tolist() if size == 5 else None
-    assert_alike(found, all_enumerated(logits.double().log_softmax(-1), targets, within), [logits])
+    scores = logits.double().log_softmax(-1)
+    assert_alike(found, all_enumerated(scores, targets, monotonic, within), [logits])
 
 
+@both_lattices
 @pytest.mark.parametrize("size", [2, 3, 5])
-def test_bounds_leave_a_path_exactly_when_alignability_says_so(size):
+def test_bounds_leave_a_path_exactly_when_alignability_says_so(size, monotonic):
     frames, tokens = np.array([*itertools.product(range(1, 7), range(26))]).T
     targets = targets_of(tokens)
     guides = (torch.randn(len(frames), n, VOCABULARY) * 5 for n in (6, 26))
-    _, *use = loss.simple_loss(*guides, targets, frames, tokens, 0.25)
-    places = loss.bounds(*use, frames, tokens, size)
+    _, *use = loss.simple_loss(*guides, targets, frames, tokens, 0.25, 0, monotonic)
+    places = loss.bounds(*use, frames, tokens, size, monotonic)
     logits = torch.randn(*places.shape, VOCABULARY)
-    found = loss.pruned_loss(logits, places, targets, frames, tokens)
+    found = loss.pruned_loss(logits, places, targets, frames, tokens, 0, monotonic)
     faults = (
-        Alignment(False, size).fault(160 * (4 * t + 5), [1] * u)
+        Alignment(False, size, monotonic=monotonic).fault(160 * (4 * t + 5), [1] * u)
         for t, u in zip(frames, tokens, strict=True)
     )
     assert found.isfinite().tolist() == [fault is None for fault in faults]
 
 
-def test_bounds_follow_a_sharp_alignment():
-    frames, tokens, times = (
-        np.array([40]),
-        np.array([12]),
-        [1, 2, 3, 3, 4, 20, 21, 22, 36, 37, 38, 38],
-    )
+@both_lattices
+def test_bounds_follow_a_sharp_alignment(monotonic):
+    frames, tokens = np.array([40]), np.array([12])
+    times = [1, 2, 3, 3 + monotonic, 5, 20, 21, 22, 36, 37, 38, 38 + monotonic]
+    align = lattice.align_monotonic if monotonic else lattice.align
     blank, token = torch.zeros(1, 40, 13), torch.full((1, 40, 13), -30.0)
     token[0, times, range(12)] = 0
-    total, *use = lattice.align(blank, token, frames, tokens)
-    places = loss.bounds(*use, frames, tokens, 3)
+    total, *use = align(blank, token, frames, tokens)
+    assert use[1][0, :, :-1].argmax(0).tolist() == times
+    places = loss.bounds(*use, frames, tokens, 3, monotonic)
     pruned = torch.full_like(blank, -torch.inf).scatter(2, places, 0)
-    assert lattice.align(pruned, token, frames, tokens)[0].item() == pytest.approx(
-        total.item(), abs=1e-5
-    )
+    assert align(pruned, token, frames, tokens)[0].item() == pytest.approx(total.item(), abs=1e-5)
 
 
 def test_a_long_utterance_keeps_its_gradient_and_a_nan_is_not_hidden():
@@ -140,20 +153,16 @@ def test_only_a_new_model_in_its_warm_up_is_guided():
     assert parts(0) == late
 
 
-def test_the_counting_decoder_tells_repeats_apart_and_nothing_else_that_came_before():
-    decoder = CountingDecoder(4, 64, 3)
-    (states,) = decoder(torch.tensor([[1, 2, 2, 2, 2, 3, 2, 1, 2, 2]]), None).tolist()
-    assert [states.index(one) for one in states] == [0, 1, 2, 3, 4, 4, 6, 2, 1, 2, 3]
-
-
-@pytest.mark.parametrize(("context", "counting"), [(1, False), (2, False), (3, True)])
+@both_lattices
+@pytest.mark.parametrize("context", [1, 2])
 @torch.no_grad()
-def test_a_wide_beam_finds_the_likeliest_transcript_and_greedy_the_likeliest_arcs(context, counting):
-    head = Transducer(replace(PRESETS["tiny"], context=context, counting=counting), 3)
+def test_a_wide_beam_finds_the_likeliest_text_and_greedy_the_likeliest_arcs(context, monotonic):
+    head = Transducer(replace(PRESETS["tiny"], context=context, monotonic=monotonic), 3)
     for parameter in head.parameters():
-        parameter *= 3
-    x, frames, differs = torch.randn(12, 2, head.frames.in_features), np.full(12, 2), 0
-    candidates = [one for n in range(7) for one in itertools.product([1, 2], repeat=n)]
+        parameter *= 1.5 if monotonic else 3
+    length, longest, most = (4, 4, 1) if monotonic else (2, 6, 6)
+    x, frames, differs = torch.randn(12, length, head.frames.in_features), np.full(12, length), 0
+    candidates = [one for n in range(longest + 1) for one in itertools.product([1, 2], repeat=n)]
 
     def scores(one, tokens):
         states = head.tokens(head.decoder(torch.tensor([tokens], dtype=torch.int64), None))
@@ -161,10 +170,12 @@ def test_a_wide_beam_finds_the_likeliest_transcript_and_greedy_the_likeliest_arc
 
     found = Search(head, 6)(x, frames, 200), Search(head, 6)(x, frames, 1)
     for one, best, greedy in zip(x, *found, strict=True):
-        assert best == min(candidates, key=lambda c: enumerated(scores(one, c), c, 2))
+        assert best == min(
+            candidates, key=lambda c: enumerated(scores(one, c), c, length, monotonic)
+        )
         walked = []
-        for t in range(2):
-            for _ in range(6):
+        for t in range(length):
+            for _ in range(most):
                 walked += filter(None, [int(scores(one, walked)[t, -1].argmax())])
         assert greedy == tuple(walked)
         differs += best != greedy

@@ -15,6 +15,7 @@ class Alignment:
     """None without a transducer."""
     convolutions: Sequence[Sequence[int]] | None = None
     """The kernel and stride of each, for a model that takes samples. None is Zipformer2."""
+    monotonic: bool = False
 
     def frames(self, samples: int) -> int:
         if self.convolutions is None:
@@ -30,6 +31,8 @@ class Alignment:
         repeats = sum(a == b for a, b in pairwise(tokens))  # CTC needs a blank inside each
         if self.ctc and frames < (needs := max(1, count + repeats)):
             return f"{said} with {_count(repeats, 'repeat')} (needs {needs})"
+        if self.prune_range and self.monotonic and frames < (needs := max(1, count)):
+            return f"{said} at one a frame (needs {needs})"
         if self.prune_range and frames < (needs := max(1, -(-count // (self.prune_range - 1)))):
             return f"{said} at a prune range of {self.prune_range} (needs {needs})"
         return None

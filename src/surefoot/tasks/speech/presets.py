@@ -27,8 +27,8 @@ class Shape:
     decoder: int = 512
     joiner: int = 512
     context: int = 2
-    counting: bool = False
-    """Of the tokens before the last, the decoder sees only whether they are the same one."""
+    monotonic: bool = False
+    """The transducer emits one token or one blank in each frame."""
     centred: bool = False
     """Each utterance's mean is taken from its filterbanks."""
 
@@ -47,8 +47,8 @@ PRESETS = {
         channels=[4, 16, 16],
         decoder=64,
         joiner=128,
-        context=3,
-        counting=True,
+        context=1,
+        monotonic=True,
         centred=True,
     ),
     "small": Shape(

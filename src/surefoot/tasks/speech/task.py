@@ -77,7 +77,8 @@ class Speech(Task):
             raise InputError(f"options.loss is {loss}, which needs a preset. {model} has only CTC.")
         if head and loss not in (head, "both"):
             raise InputError(f"options.head is {head}, and the model has only {loss}. Unset it.")
-        self._alignment = Alignment(loss != "transducer", None if loss == "ctc" else prune_range)
+        heads = loss != "transducer", None if loss == "ctc" else prune_range
+        self._alignment = Alignment(*heads, monotonic=bool(self._shape and self._shape.monotonic))
         self._ctc_weight, self._units, self._vocab_size = ctc_weight, units, vocab_size
         self._durations, self._run_commands = (min_duration, max_duration), run_commands
         self._manifests = Manifests(audio_root, features and bool(self._shape))
@@ -221,11 +222,12 @@ class Speech(Task):
         from surefoot.tasks.speech.hub import Pretrained
         from surefoot.tasks.speech.recognizer import Zipformer
 
-        common = units.Units(spec["vocabulary"]), self._alignment_for(spec["vocabulary"])
+        cutter, alignment = units.Units(spec["vocabulary"]), self._alignment_for(spec["vocabulary"])
         if spec["shape"]:
             shape = presets.Shape(**spec["shape"])
-            return Zipformer(*common, shape, spec["dropout"], spec.get("trained", False))
-        model = Pretrained(*common, source, spec["dropout"], new_head)
+            alignment = replace(alignment, monotonic=shape.monotonic)
+            return Zipformer(cutter, alignment, shape, spec["dropout"], spec.get("trained", False))
+        model = Pretrained(cutter, alignment, source, spec["dropout"], new_head)
         model.masking &= self._spec_augment > 0
         return model
 

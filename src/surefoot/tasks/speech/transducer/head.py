@@ -31,31 +31,11 @@ class Decoder(nn.Module):
         return self.balancers[1](x, noise)
 
 
-class CountingDecoder(nn.Module):
-    """It sees the last token, and how many of the last few in a row are that one.
-
-    On a small corpus `Decoder` learns the transcripts by heart. With one token of context it
-    cannot, but then emitting a token again leaves its state as it was, and repeats are lost.
-    """
-
-    def __init__(self, vocabulary: int, width: int, context: int) -> None:
-        super().__init__()
-        self.context, self.embedding = context, nn.Embedding(vocabulary, width)
-        self.repeats = nn.Embedding(context, width)
-
-    def forward(self, tokens: Tensor, noise: Noise | None) -> Tensor:
-        last = functional.pad(tokens, (1, 0))
-        recent = functional.pad(last, (self.context - 1, 0), value=-1).unfold(1, self.context, 1)
-        repeats = (recent == last[..., None]).flip(-1).cumprod(-1).sum(-1) - 1
-        states: Tensor = self.embedding(last) + self.repeats(repeats)
-        return states.relu()
-
-
 class Transducer(nn.Module):
     def __init__(self, shape: Shape, vocabulary: int) -> None:
         super().__init__()
-        decoder = CountingDecoder if shape.counting else Decoder
-        self.decoder: Decoder | CountingDecoder = decoder(vocabulary, shape.decoder, shape.context)
+        self.monotonic = shape.monotonic
+        self.decoder = Decoder(vocabulary, shape.decoder, shape.context)
         self.simple_frames = scaled_linear(max(shape.width), vocabulary, 0.25)
         self.simple_tokens = scaled_linear(shape.decoder, vocabulary, 0.25)
         self.frames = scaled_linear(max(shape.width), shape.joiner, 0.25)
@@ -82,14 +62,16 @@ class Transducer(nn.Module):
         lattice = targets, frames, tokens
         heard, expected = self.simple_frames(x).float(), self.simple_tokens(states).float()
         with exact:
-            simple, *use = loss.simple_loss(heard, expected, *lattice, _SMOOTHING, prior)
-            places = loss.bounds(use[0], use[1], frames, tokens, prune_range)
+            simple, *use = loss.simple_loss(
+                heard, expected, *lattice, _SMOOTHING, prior, self.monotonic
+            )
+            places = loss.bounds(use[0], use[1], frames, tokens, prune_range, self.monotonic)
         del heard, expected, use
         rows = places + targets.shape[1] * torch.arange(len(x), device=x.device)[:, None, None]
         kept = functional.embedding(rows, self.tokens(states).flatten(0, 1))
         logits = self.join(self.frames(x)[:, :, None], kept).float()
         with exact:
-            return simple, loss.pruned_loss(logits, places, *lattice, prior)
+            return simple, loss.pruned_loss(logits, places, *lattice, prior, self.monotonic)
 
     def join(self, heard: Tensor, expected: Tensor) -> Tensor:
         logits: Tensor = self.output(tanh(heard + expected))

@@ -32,6 +32,26 @@ def align(
     return result
 
 
+def align_monotonic(
+    blank: Tensor, token: Tensor, frames: Counts, tokens: Counts
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Like `align`, where a token leads to (t + 1, u + 1), and paths end after the last frame.
+
+    With blanks counted in place of frames, that is the same lattice, and its last blank is free.
+    """
+    (batch, length, places), device = blank.shape, blank.device
+    rows, u = torch.arange(length + 1, device=device)[:, None], torch.arange(places, device=device)
+    end_t, end_u = (torch.from_numpy(n).to(device)[:, None, None] for n in (frames, tokens))
+    t = (rows + u).expand(batch, -1, -1)
+    blank, token = (one.gather(1, t.clamp(max=length - 1)) for one in (blank, token))
+    blank = blank.masked_fill(t >= end_t, -math.inf).masked_fill((t == end_t) & (u == end_u), 0)
+    total, *use = align(blank, token, np.maximum(1, frames - tokens + 1), tokens)
+    blanks = (rows[:-1] - u).expand(batch, -1, -1)
+    real = (blanks >= 0) & (rows[:-1] < end_t)
+    by_blank, by_token = (one.gather(1, blanks.clamp(min=0)) * real for one in use)
+    return total, by_blank, by_token
+
+
 class _Align(torch.autograd.Function):
     @staticmethod
     def forward(

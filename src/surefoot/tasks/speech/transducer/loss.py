@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from surefoot.tasks.speech.transducer.lattice import Counts, align
+from surefoot.tasks.speech.transducer.lattice import Counts, align, align_monotonic
 
 
 def even_pace(frames: Counts, tokens: Counts, device: torch.device) -> Tensor:
@@ -34,6 +34,7 @@ def simple_loss(
     tokens: Counts,
     smoothing: float,
     prior: Tensor | float = 0,
+    monotonic: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The loss of a joiner that only adds, and the use of each blank and token arc.
 
@@ -46,23 +47,34 @@ def simple_loss(
     blank = (1 - smoothing) * (heard[..., :1] - joint) + expected[:, None, :, 0]
     of_targets = heard.gather(2, targets[:, None].expand(-1, heard.shape[1], -1))
     token = (1 - smoothing) * (of_targets - joint) + expected.gather(2, targets[..., None]).mT
-    total, by_blank, by_token = align(blank, token + prior, frames, tokens)
+    over_paths = align_monotonic if monotonic else align
+    total, by_blank, by_token = over_paths(blank, token + prior, frames, tokens)
     return -total, by_blank, by_token
 
 
-def bounds(by_blank: Tensor, by_token: Tensor, frames: Counts, tokens: Counts, size: int) -> Tensor:
+def bounds(
+    by_blank: Tensor,
+    by_token: Tensor,
+    frames: Counts,
+    tokens: Counts,
+    size: int,
+    monotonic: bool = False,
+) -> Tensor:
     """The `size` places in the transcript to keep at each frame: [batch, frames, size].
 
     They hold most of the simple loss's paths, and leave a way through if tokens is at most
-    (size - 1) frames.
+    (size - 1) frames, or if `monotonic`, at most frames.
     """
     device, size = by_blank.device, min(size, by_blank.shape[2])
-    entering = functional.pad(by_token[..., : by_token.shape[2] - size], (1, 0))
-    first = (by_blank.unfold(2, size, 1).sum(-1) - entering).argmax(2)
+    if monotonic:
+        first = (by_blank + by_token).unfold(2, size, 1).sum(-1).argmax(2)
+    else:
+        entering = functional.pad(by_token[..., : by_token.shape[2] - size], (1, 0))
+        first = (by_blank.unfold(2, size, 1).sum(-1) - entering).argmax(2)
     t = torch.arange(first.shape[1], device=device)
     last_t, last_u = (torch.from_numpy(one).to(device)[:, None] for one in (frames - 1, tokens))
     first = torch.where(t < last_t, first, (last_u + 1 - size).clamp(min=0))
-    fastest = (size - 1) * t  # as far as a path can have come
+    fastest = t if monotonic else (size - 1) * t  # as far as a path can have come
     first = fastest - _least_ahead(fastest - _least_ahead(first)).clamp(min=0)
     return first[..., None] + torch.arange(size, device=device)
 
@@ -74,13 +86,14 @@ def pruned_loss(
     frames: Counts,
     tokens: Counts,
     prior: Tensor | float = 0,
+    monotonic: bool = False,
 ) -> Tensor:
     """`logits` is [batch, frames, size, vocabulary], at the `places` that `bounds` gave."""
     wanted = targets.gather(1, places.flatten(1)).view_as(places)
     arcs = _LogProbabilities.apply(logits, torch.stack([torch.zeros_like(wanted), wanted], -1))
     pruned = logits.new_full((*places.shape[:2], targets.shape[1]), -math.inf)
     blank, token = (pruned.scatter(2, places, one) for one in arcs.unbind(-1))
-    return -align(blank, token + prior, frames, tokens)[0]
+    return -(align_monotonic if monotonic else align)(blank, token + prior, frames, tokens)[0]
 
 
 def _least_ahead(x: Tensor) -> Tensor:

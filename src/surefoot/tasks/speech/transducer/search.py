@@ -1,4 +1,4 @@
-"""Greedy and beam search for a transducer. A frame may emit several tokens."""
+"""Greedy and beam search for a transducer. Unless it is monotonic, a frame may emit several tokens."""
 
 import heapq
 from operator import itemgetter
@@ -15,7 +15,7 @@ Tokens = tuple[int, ...]
 
 class Search:
     def __init__(self, head: Transducer, most_in_a_frame: int) -> None:
-        self._head, self._most = head, most_in_a_frame
+        self._head, self._most = head, 1 if head.monotonic else most_in_a_frame
         self._states: dict[Tokens, Tensor] = {}
 
     def __call__(self, x: Tensor, frames: Counts, beam: int) -> list[Tokens]:
@@ -23,7 +23,8 @@ class Search:
         heard = self._head.frames(x)
         if beam == 1:
             return self._greedy(heard, frames)
-        return [self._beam(one[:length], beam) for one, length in zip(heard, frames, strict=True)]
+        search = self._monotonic_beam if self._head.monotonic else self._beam
+        return [search(one[:length], beam) for one, length in zip(heard, frames, strict=True)]
 
     def _greedy(self, heard: Tensor, frames: Counts) -> list[Tokens]:
         found: list[Tokens] = [()] * len(heard)
@@ -59,6 +60,20 @@ class Search:
                 }
                 if not going:
                     break
+        return next(iter(kept))
+
+    def _monotonic_beam(self, heard: Tensor, beam: int) -> Tokens:
+        kept: dict[Tokens, float] = {(): 0}
+        for frame in heard:
+            before = list(kept)
+            scores = self._scores(frame, before).cpu().double()
+            scores += torch.tensor(list(kept.values()), dtype=torch.float64)[:, None]
+            kept, others = dict(zip(before, scores[:, 0].tolist(), strict=True)), len(scores.T) - 1
+            values, places = scores[:, 1:].flatten().topk(min(2 * beam, len(before) * others))
+            for value, place in zip(values.tolist(), places.tolist(), strict=True):
+                tokens = (*before[place // others], place % others + 1)
+                kept[tokens] = np.logaddexp(kept.get(tokens, -np.inf), value)
+            kept = dict(heapq.nlargest(beam, kept.items(), itemgetter(1)))
         return next(iter(kept))
 
     def _scores(self, heard: Tensor, before: list[Tokens]) -> Tensor:
