@@ -15,7 +15,7 @@ sys.path.insert(0, str(TESTS))
 
 import speaking
 
-BASE = {"train.steps": 200, "train.eval_every": 1000, "batch.size": 12, "memory.limit": "6GB"}
+BASE = {"train.steps": 300, "train.eval_every": 1000, "batch.size": 12, "memory.limit": "6GB"}
 BASE |= {"parallel.threads": 1}
 CASES = task_faults.CASES | {
     "forward overflow": ({}, FP16 | {"options.event": "loud"}, "healthy"),
