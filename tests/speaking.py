@@ -126,5 +126,5 @@ class Faulty(Speech):
         if self._event == "nan-weights":
             model.encoder.subsampling.project.weight.data[0, 0] = math.nan
         if self._event == "large-weights":
-            model.ctc.output.weight.data *= 30
+            model.ctc.output.weight.data *= -30  # times 30 would only make it surer
         return math.nan if self._event == "transient" else 1
