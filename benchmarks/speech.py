@@ -4,7 +4,6 @@ import json
 import random
 import shlex
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 import soundfile
@@ -157,12 +156,9 @@ def main():
             for workers in 1, 2:
                 results.get(f"unalignable, {workers}", unalignable, data, workers)
         elif part == "speed":
-            ratios = []
-            for turn in range(2):
-                ours = results.get(f"our speed, {turn}", our_speed, data)
-                if args.peer:
-                    ratios.append(ours / results.get(f"peer, {turn}", peer_speed, data, args.peer))
-            print("== over the peer:", ratios and median(ratios))
+            results.get("our speed", our_speed, data)
+            if args.peer:
+                results.get("peer speed", peer_speed, data, args.peer)
         elif part == "wav2vec2":
             results.get(part, fine_tuned, data)
         else:
