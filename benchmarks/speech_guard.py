@@ -1,6 +1,6 @@
 """The guard on the speech task: its faults, and healthy runs.
 
-The model is the tiny preset, and the speech is the demo's. With two workers, only one has the fault.
+The tiny preset trains on the demo's speech. With two workers, only one has the fault.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""Greedy and beam search for a transducer. Unless it is monotonic, a frame may emit several tokens."""
+"""Greedy and beam search for a transducer. A frame emits one token if it is monotonic, or more."""
 
 import heapq
 from operator import itemgetter
