@@ -139,7 +139,7 @@ def test_check_lists_every_problem_with_its_file_and_line(tmp_path):
         (["train", "--train", "one.jsonl", "--set", "data.cache_dir=one.jsonl"], "data.cache_dir"),
         (["train", "--set", "seed"], "key=value"),
         (["eval", ".", "one.jsonl"], "holds no model"),
-        (["demo", "d", "--task", "speech"], "tagging"),
+        (["demo", "d", "--task", "singing"], "tagging"),
     ],
 )
 def test_bad_input_is_a_message_and_status_2(tmp_path, arguments, said):

@@ -33,7 +33,7 @@ def test_an_option_may_be_a_mapping():
         ("train: {steps: -1}\n", "c.yaml:1: train.steps is -1. It should be greater than 0"),
         ("train: {steps: yes}\n", "It should be a number"),
         ("optim: {lr: .nan}\n", "optim.lr is nan"),
-        ("optim: {name: adam}\n", "'adamw', 'adafactor' or 'sgd'"),
+        ("optim: {name: adam}\n", "'adafactor', 'scaled-adam' or 'sgd'"),
         ("checkpoints: {every: soon}\n", "such as 30s"),
         ("checkpoints: {every: 0}\n", "checkpoints.every is 0"),
         ("data: {cache_size: big}\n", "such as 500MB"),

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from surefoot.kernels import kernel
+from surefoot.kernels import dot_rows, kernel
 from surefoot.sparse import coalesce, compiled_for, tables_of
 from surefoot.training import adafactor, scaled_adam
 from surefoot.training.settings import Optim
@@ -130,10 +130,7 @@ def _row_adagrad(
 ) -> None:
     width = table.shape[1]
     for n, row in enumerate(rows):
-        total = np.float32(0)
-        for j in range(width):
-            total += values[n, j] * values[n, j]
-        squares[row] += total / width
+        squares[row] += dot_rows(values, n, values, n) / width
         rate = np.float32(lr / (np.sqrt(squares[row]) + eps))
         for j in range(width):
             table[row, j] -= rate * values[n, j]

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from surefoot.kernels import kernel
+from surefoot.kernels import kernel, summing_kernel
 from surefoot.sparse import compiled_for
 
 State = dict[str, Tensor]
@@ -147,7 +147,7 @@ def _flat(tensor: Tensor) -> Floats:
     return tensor.detach().numpy().reshape(-1)
 
 
-@kernel
+@summing_kernel
 def _products(p: Floats, g: Floats) -> tuple[float, float, float]:
     pp = gg = pg = 0.0
     for n in range(len(p)):

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from surefoot.kernels import kernel
+from surefoot.kernels import dot_rows, kernel
 
 # The recursions multiply probabilities, which is many times faster than adding logarithms. The
 # floor keeps a path open where the scores put all their mass on a forbidden move.
@@ -87,12 +87,7 @@ def _forward_backward(
         for t in range(first, last + 1):
             mass = np.float32(0)
             for j in range(size):
-                if t == first:
-                    value = moves[size, j]
-                else:
-                    value = np.float32(0)
-                    for i in range(size):
-                        value += before[t - 1, i] * reverse[j, i]
+                value = moves[size, j] if t == first else dot_rows(before, t - 1, reverse, j)
                 value *= emit[t, j] * (moves[j, size] if t == last else np.float32(1))
                 before[t, j] = value
                 mass += value
@@ -107,9 +102,7 @@ def _forward_backward(
                     by_move[i, size] += before[t, i]
                     carry[i] = moves[i, size]
                 else:
-                    value = np.float32(0)
-                    for j in range(size):
-                        value += moves[i, j] * after[t + 1, j]
+                    value = dot_rows(after, t + 1, moves, i)
                     by_tag[t, i] = before[t, i] * value
                     carry[i] = value
             for i in range(size):

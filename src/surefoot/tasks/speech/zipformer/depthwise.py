@@ -69,8 +69,8 @@ def _convolve(x: Floats, weight: Floats, bias: Floats, out: Floats) -> None:
                     for place in range(max(0, -side), min(bins, bins - side)):
                         f, g = np.uint64(place), np.uint64(place + side)
                         for c in range(channels):
-                            near = x0[g, c] * w0[j, c] + x1[g, c] * w1[j, c]
-                            y[f, c] += near + x2[g, c] * w2[j, c] + x3[g, c] * w3[j, c]
+                            near = y[f, c] + x0[g, c] * w0[j, c] + x1[g, c] * w1[j, c]
+                            y[f, c] = near + x2[g, c] * w2[j, c] + x3[g, c] * w3[j, c]
 
 
 @kernel
@@ -93,5 +93,5 @@ def _correlate(x: Floats, given: Floats, out: Floats) -> None:
                     for place in range(max(0, -side), min(bins, bins - side)):
                         f, g = np.uint64(place), np.uint64(place + side)
                         for c in range(channels):
-                            near = x0[g, c] * g0[f, c] + x1[g, c] * g1[f, c]
-                            out[i, j, c] += near + x2[g, c] * g2[f, c] + x3[g, c] * g3[f, c]
+                            near = out[i, j, c] + x0[g, c] * g0[f, c] + x1[g, c] * g1[f, c]
+                            out[i, j, c] = near + x2[g, c] * g2[f, c] + x3[g, c] * g3[f, c]
