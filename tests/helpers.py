@@ -5,14 +5,30 @@ import sys
 import time
 from pathlib import Path
 
+from surefoot import BadExample, Example
+from surefoot.data import records
 from surefoot.data.cache import Cache
 from surefoot.data.ingest import ingest
+from surefoot.data.rows import check_all
 from surefoot.tasks.registry import Recipe
 from surefoot.tasks.tagging.addresses import addresses, as_record
 from surefoot.tasks.tagging.task import Tagging
 
 ROOT = Path(__file__).parent.parent
 TAGGING = Recipe("tagging", {})
+
+
+class Pointing(Tagging):
+    """Each row names a file that holds its word."""
+
+    def read_chunk(self, chunk):
+        def check(record):
+            path = Path(record["file"])
+            if record.get("code") or not (path.exists() and path.read_text()):
+                raise BadExample(record.get("code", "missing"), "No word.", [path])
+            return Example({"tokens": [path.read_text()], "tags": ["B-A"]})
+
+        return check_all(records.records(chunk), check)
 
 
 def write_jsonl(path, rows):

@@ -3,16 +3,12 @@ from pathlib import Path
 
 import pytest
 
-from helpers import TAGGING, cached, start, wait_until, write_jsonl
-from surefoot.data import compare, records
+from helpers import TAGGING, Pointing, cached, start, wait_until, write_jsonl
+from surefoot.data import compare
 from surefoot.data.cache import Cache
 from surefoot.data.entry import CacheDamaged
 from surefoot.data.holdout import hold_out
 from surefoot.data.ingest import ingest
-from surefoot.data.rows import check_all
-from surefoot.errors import BadExample
-from surefoot.protocols import Example
-from surefoot.tasks.tagging.task import Tagging
 from surefoot.training.inputs import Inputs
 
 
@@ -127,19 +123,6 @@ def test_shared_rows_are_all_found_a_range_at_a_time(tmp_path, monkeypatch):
     dev = cached([numbered(tmp_path / "b.jsonl", [*range(500), 0])], tmp_path / "cache")
     lines = sorted(problem["line"] for problem in compare.rows_in_both(train, dev))
     assert lines == [*range(1, 501, 7), 501]
-
-
-class Pointing(Tagging):
-    """Each row names a file that holds its word."""
-
-    def read_chunk(self, chunk):
-        def check(record):
-            path = Path(record["file"])
-            if record.get("code") or not (path.exists() and path.read_text()):
-                raise BadExample(record.get("code", "missing"), "No word.", [path])
-            return Example({"tokens": [path.read_text()], "tags": ["B-A"]})
-
-        return check_all(records.records(chunk), check)
 
 
 def pointed(manifest, cache):

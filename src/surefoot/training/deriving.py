@@ -41,12 +41,14 @@ def average(paths: Sequence[Path], last: int | None, best: int | None, out: Path
     return {"sources": list(weights), "tensors": len(sources[-1].weights), **result}
 
 
-def convert(path: Path, dtype: str, out: Path, options: Mapping[str, Any]) -> dict[str, Any]:
+def convert(
+    path: Path, dtype: str, out: Path, options: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
     """Another tool's model that a task knows becomes a model folder. `options` are that task's."""
     source, about, notes = _fitted(one_source(path)), None, list[str]()
     try:
         if not source.model and out.suffix != ".safetensors":
-            source, about, notes = _adopted(source, path, options)
+            source, about, notes = _adopted(source, path, options or {})
     except InputError as error:
         if options:
             raise
