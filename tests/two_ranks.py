@@ -2,20 +2,23 @@
 
 import copy
 import math
+import os
 from contextlib import nullcontext
 
 import torch
-from torch import nn
+from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import loops
-from surefoot.parallel.group import Group
+from surefoot.parallel.places import Place
 
 FAULTY = 20  # in rank 1's half
 
 
 def join(rank, meeting_place):
-    Group.join(rank, 2, torch.device("cpu"), meeting_place)
+    os.environ["GLOO_SOCKET_IFNAME"] = Place().interface()
+    store = distributed.FileStore(str(meeting_place), 2)
+    distributed.init_process_group("gloo", store=store, rank=rank, world_size=2)
 
 
 def run(rank, fault):

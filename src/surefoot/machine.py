@@ -26,6 +26,11 @@ def cores() -> int:
     return min(limits)
 
 
+def is_pinned() -> bool:
+    """Whether this process may run on only some of the machine's cores."""
+    return hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) < (os.cpu_count() or 1)
+
+
 def memory() -> int:
     """Bytes of memory, within the container's limit."""
     limits = [psutil.virtual_memory().total]

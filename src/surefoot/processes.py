@@ -36,6 +36,8 @@ _TUNING = {
     "MIMALLOC_PURGE_DELAY": "0",
     # OpenMP threads that spin for long while they wait are ruinous on a machine with other work.
     "GOMP_SPINCOUNT": "3000",
+    # torch prints a native stack for each broken connection, and the watch names the cause.
+    "TORCH_CPP_LOG_LEVEL": "ERROR",
 }
 
 
@@ -49,6 +51,8 @@ class HelperLost(GaveUp):
     def __init__(self, cause: str, killed: bool = False, out_of_memory: bool = False) -> None:
         super().__init__(cause, killed, out_of_memory)
         self.cause, self.killed, self.out_of_memory = cause, killed, out_of_memory
+        self.member = 0
+        """The helper that died, or that said so."""
 
     def __str__(self) -> str:
         advice = " Free some memory, or use fewer --workers." * (self.killed or self.out_of_memory)
@@ -75,8 +79,10 @@ class Message(NamedTuple):
 class Crew:
     """Up to `size` helpers of `threads` threads each. A helper starts when first given work."""
 
-    def __init__(self, size: int, threads: int = 1) -> None:
-        self.size = size
+    def __init__(
+        self, size: int, threads: int = 1, name: Callable[[int], str] = "Worker {}".format
+    ) -> None:
+        self.size, self._name = size, name
         self._environment = {
             **_TUNING,
             **os.environ,
@@ -84,7 +90,7 @@ class Crew:
             "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
         }
         self._members: dict[int, subprocess.Popen[bytes]] = {}
-        self._messages: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._messages: queue.SimpleQueue[tuple[object, Message]] = queue.SimpleQueue()
 
     def __enter__(self) -> Self:
         return self
@@ -92,11 +98,17 @@ class Crew:
     def __exit__(self, *_: object) -> None:
         for process in self._members.values():
             process.kill()
-        for process in self._members.values():
-            process.wait()
-            assert process.stdin
-            with suppress(BrokenPipeError):  # work that it had not read yet
-                process.stdin.close()
+        for member in list(self._members):
+            self.dismiss(member)
+
+    def dismiss(self, member: int) -> None:
+        """End a helper, and hear no more from it. The next call to it starts another."""
+        process = self._members.pop(member)
+        process.kill()
+        process.wait()
+        assert process.stdin
+        with suppress(BrokenPipeError):  # work that it had not read yet
+            process.stdin.close()
 
     @property
     def pids(self) -> list[int]:
@@ -109,22 +121,30 @@ class Crew:
         # Packed apart, so that a failure to import it is reported like any other error.
         self._send(member, "call", pickle.dumps((function, arguments)))
 
-    def tell(self, kind: Literal["proceed", "stop"], body: object = None) -> None:
-        """Answer `Parent.wait` or set `Parent.stop_signal` in every helper."""
+    def proceed(self, member: int) -> None:
+        """Answer its `Parent.wait`."""
+        self._send(member, "proceed", None)
+
+    def stop(self, number: int) -> None:
+        """Set `Parent.stop_signal` in every helper."""
         for member in self._members:
-            self._send(member, kind, body)
+            self._send(member, "stop", number)
 
     def receive(self, timeout: float | None = None) -> Message | None:
         """The next note or result. A helper's error or death is raised here."""
         try:
-            message = self._messages.get(timeout=timeout)
+            sender, message = self._messages.get(timeout=timeout)
         except queue.Empty:
+            return None
+        if sender is not self._members.get(message.member):
             return None
         if message.kind == "died":
             raise self._death(message.member)
         if message.kind == "error":
             if isinstance(message.body, HelperFailed):
                 self._raise_if_one_died()
+            if isinstance(message.body, HelperLost):
+                message.body.member = message.member
             raise message.body
         return message
 
@@ -156,19 +176,18 @@ class Crew:
             process = self._members[member] = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=self._environment
             )
-            threading.Thread(
-                target=self._listen, args=(member, process.stdout), daemon=True
-            ).start()
+            threading.Thread(target=self._listen, args=(member, process), daemon=True).start()
 
-    def _listen(self, member: int, pipe: IO[bytes]) -> None:
+    def _listen(self, member: int, process: "subprocess.Popen[bytes]") -> None:
+        assert process.stdout
+        last = Message(member, "died", None)
         try:
-            with pipe:
+            with process.stdout as pipe:
                 for kind, body in _unpickle(pipe):
-                    self._messages.put(Message(member, kind, body))
+                    self._messages.put((process, Message(member, kind, body)))
         except Exception:  # noqa: BLE001 (`receive` raises it)
-            self._messages.put(Message(member, "error", HelperFailed(traceback.format_exc())))
-        else:
-            self._messages.put(Message(member, "died", None))
+            last = Message(member, "error", HelperFailed(traceback.format_exc()))
+        self._messages.put((process, last))
 
     def _send(self, member: int, kind: str, body: object) -> None:
         pipe = self._members[member].stdin
@@ -191,7 +210,9 @@ class Crew:
         cause = f"ended with status {status}"
         if status < 0:
             cause = f"was killed by {signal.Signals(-status).name}"
-        return HelperLost(f"Worker {member} {cause}", killed=status == -9)
+        loss = HelperLost(f"{self._name(member)} {cause}", killed=status == -9)
+        loss.member = member
+        return loss
 
 
 class Parent:
@@ -200,12 +221,14 @@ class Parent:
     stop_signal = 0
     """The signal that asked this helper to stop, or 0."""
     _pipe: IO[bytes]
+    _turn = threading.Lock()
     _inbox: "queue.SimpleQueue[Any]" = queue.SimpleQueue()
 
     @classmethod
     def send(cls, body: object, kind: str = "note") -> None:
-        cls._pipe.write(pickle.dumps((kind, body)))
-        cls._pipe.flush()
+        with cls._turn:
+            cls._pipe.write(pickle.dumps((kind, body)))
+            cls._pipe.flush()
 
     @classmethod
     def wait(cls) -> Any:
@@ -237,12 +260,16 @@ def serve() -> None:
             function, arguments = pickle.loads(Parent.wait())
             Parent.send(function(*arguments), "result")
         except Exception as error:  # noqa: BLE001 (the parent raises it)
-            if is_allocation_failure(error):
-                Parent.send(HelperLost("A worker ran out of memory", out_of_memory=True), "error")
-            elif isinstance(error, SurefootError | OSError):
-                Parent.send(_portable(error), "error")
-            else:
-                Parent.send(HelperFailed(traceback.format_exc()), "error")
+            Parent.send(as_reported(error), "error")
+
+
+def as_reported(error: Exception) -> Exception:
+    """The error that is being handled, as the parent is to raise it."""
+    if is_allocation_failure(error):
+        return HelperLost("A worker ran out of memory", out_of_memory=True)
+    if isinstance(error, SurefootError | OSError):
+        return _portable(error)
+    return HelperFailed(traceback.format_exc())
 
 
 def _portable(error: Exception) -> Exception:

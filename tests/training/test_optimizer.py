@@ -18,7 +18,7 @@ def test_steps_match_torchs_own_optimizers(name, dtype):
     ours = nn.Sequential(nn.Embedding(20, 1, sparse=True), nn.Linear(1, 3)).to(dtype)
     theirs = copy.deepcopy(ours)
     optimizer, peers = (
-        Optimizer(ours, Optim(name=name, **RATES)),
+        Optimizer.of(ours, Optim(name=name, **RATES)),
         [torch.optim.SGD(theirs.parameters(), 0.05)],
     )
     if name == "adamw":
@@ -46,7 +46,7 @@ def test_adafactor_matches_that_of_transformers():
     torch.manual_seed(0)
     ours = nn.Sequential(nn.Linear(4, 6), nn.Conv1d(5, 2, 3)).double()
     theirs = copy.deepcopy(ours)
-    optimizer = Optimizer(ours, Optim(name="adafactor", **RATES))
+    optimizer = Optimizer.of(ours, Optim(name="adafactor", **RATES))
     groups = [{"params": [p], "weight_decay": 0.01 * (p.dim() > 1)} for p in theirs.parameters()]
     peer = Adafactor(groups, lr=0.1, scale_parameter=False, relative_step=False)
     for step in range(10):
@@ -62,6 +62,6 @@ def test_adafactor_matches_that_of_transformers():
 def test_a_row_shares_one_accumulator():
     table = nn.Embedding.from_pretrained(torch.zeros(3, 2), freeze=False, sparse=True)
     (table(torch.tensor([1])) * torch.tensor([1.0, 7.0])).sum().backward()
-    Optimizer(table, Optim(**RATES)).step()
+    Optimizer.of(table, Optim(**RATES)).step()
     expected = torch.tensor([[0, 0], [-0.5 / 5.001, -3.5 / 5.001], [0, 0]])
     torch.testing.assert_close(table.weight.data, expected)

@@ -124,4 +124,5 @@ def _train(settings: Settings, fresh: bool, as_json: bool) -> None:
 
     with Terminal() as terminal:
         summary = supervisor.train(settings, fresh, terminal)
-    print(to_json(summary) if as_json else words.summary(summary))
+    if "rank" not in summary:  # rank 0 speaks for all
+        print(to_json(summary) if as_json else words.summary(summary))

@@ -87,9 +87,13 @@ class Corpus:
 
     def scan(self, part: int = 0, parts: int = 1, blocks: int = 16) -> Iterator[pa.Table]:
         """Every row of one of `parts` equal shares, a few blocks at a time."""
-        mine = range(part, len(self.blocks), parts)
+        by_rows = parts > 1 and len(self.blocks) < blocks * parts  # too few to share out evenly
+        mine = range(len(self.blocks)) if by_rows else range(part, len(self.blocks), parts)
         for start in range(0, len(mine), blocks):
-            yield self.read(mine[start : start + blocks])
+            rows = self.read(mine[start : start + blocks])
+            rows = rows.take(np.arange(part, len(rows), parts)) if by_rows else rows
+            if len(rows):
+                yield rows
 
     def part(self, files: Collection[int]) -> "Corpus":
         """The rows of some entries. Where rows are held out, its counts are estimates."""

@@ -14,7 +14,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -111,6 +111,19 @@ class Plan:
                         after = Position(*following, 0, units if following[1] else 0)
                     yield Batch(rows, members, after)
                 (epoch, number), first, units = following, 0, units if following[1] else 0
+
+    def seeker(self) -> Callable[[Position], tuple[pa.Table, NDArray[np.int64]]]:
+        """Finds the pool and the members of batches that are asked for in roughly their order."""
+        pool = lru_cache(2)(lambda epoch, number: patiently(partial(self._pool, epoch, number)))
+
+        def seek(position: Position) -> tuple[pa.Table, NDArray[np.int64]]:
+            epoch, number, index, _ = position
+            while index >= len((found := pool(epoch, number)).batches):  # as `batches` skips them
+                epoch, number = divmod(epoch * self.pools + number + 1, self.pools)
+                index = 0
+            return found.rows, found.batches[index]
+
+        return seek
 
     def _pool(self, epoch: int, number: int) -> _Pool:
         pools = self.pools

@@ -1,7 +1,7 @@
 """One rank's work on one step. It can be run again, and outlasts failed allocations."""
 
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -13,6 +13,7 @@ from surefoot.guard import gradients
 from surefoot.guard.cutting import Cut
 from surefoot.guard.examples import Examples, Members
 from surefoot.guard.passes import Noise, Piece, Runner
+from surefoot.parallel.gradients import Exchange
 from surefoot.protocols import Loss
 
 _CONTROLS = 3
@@ -58,6 +59,8 @@ class Attempt:
     def __init__(self, runner: Runner, cut: Cut, scale: float, control: Piece | None) -> None:
         self.runner, self.cut, self.scale, self.control = runner, replace(cut), scale, control
         self.parts: list[Part] = []
+        self.exchange: Exchange | None = None
+        """With one, gradients leave for the other ranks during the last backward pass."""
         self.pressure, self._undone = Pressure(), False
         self._first_limit, self._pauses = cut.limit, iter(allocation.PAUSES)
         self._buffers = allocation.patiently(lambda: runner.copy_buffers(runner.step_buffers))
@@ -78,6 +81,8 @@ class Attempt:
     def undo(self) -> None:
         self.restore_buffers()
         self._undone = True
+        if self.exchange:
+            self.exchange.abandon()
         gradients.clear(self.runner.parameters)
         self._start_over()
 
@@ -155,22 +160,24 @@ class Attempt:
                 self.runner.set_noise(self.parts[self._done].noise)
             plan = list(self._plan(self.parts[self._done]))
             self._done += 1
-            for part, members in plan:
+            for number, (part, members) in enumerate(plan, 1):
                 noise = self.runner.noise() if self.pieces else self.parts[self._done - 1].noise
-                if not self._try(Piece(part.examples, members, noise), len(plan)):
+                if not self._try(Piece(part.examples, members, noise), number, len(plan)):
                     self.undo()
                     allocation.recover()
                     self._make_room(part, members)
                     gradients.clear(self.runner.parameters)
                     break
 
-    def _try(self, piece: Piece, planned: int) -> bool:
+    def _try(self, piece: Piece, number: int, planned: int) -> bool:
+        early = self.exchange if number == planned and not self._undone else None
         try:
             with self.runner.passing(), torch.enable_grad():
                 loss = self.runner.forward(piece.examples, piece.members)
                 if not self.pieces:  # with one piece it is exact, and otherwise near enough
                     self.divisor = _positive(loss.detached().weight * planned)
-                self.runner.backward(loss, self.divisor, self.scale)
+                with early.overlapping(self.divisor) if early else nullcontext():
+                    self.runner.backward(loss, self.divisor, self.scale)
         except Exception as error:
             if not allocation.is_allocation_failure(error):
                 raise

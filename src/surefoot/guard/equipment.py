@@ -17,6 +17,7 @@ from surefoot.guard.recovery import Recovery
 from surefoot.guard.scaling import LossScale, Scale
 from surefoot.guard.trend import Trend
 from surefoot.guard.updates import Lowering, Updater
+from surefoot.parallel.gradients import Exchange
 
 FORMAT = 1
 _MOST_TORN = 3
@@ -32,12 +33,15 @@ class Equipment:
     recovery: Recovery
     rule: LossScale
     scale: Scale
-    tables: set[int]
-    """The ids of the parameters that have sparse gradients."""
+    exchange: Exchange
     clip_norm: float | None
     max_bad_fraction: float
     most_quarantined: float = math.inf
     """For a host that knows the size of its data."""
+    overlaps: bool = False
+    """For a host whose step is one batch, so that its last backward pass is known."""
+    summed: bool = False
+    """The update is by the gradient of the summed loss, once that of the mean is clipped."""
     cut: Cut = field(default_factory=Cut)
     ledger: Ledger = field(default_factory=Ledger)
     steps: int = 0

@@ -21,6 +21,7 @@ from surefoot.guard.recovery import Recovery
 from surefoot.guard.scaling import NO_SCALING, LossScale
 from surefoot.guard.step import Outcome, Step
 from surefoot.guard.updates import Updater
+from surefoot.parallel.gradients import Exchange
 from surefoot.parallel.group import Group
 from surefoot.quantities import as_bytes
 from surefoot.sparse import tables_of
@@ -33,6 +34,8 @@ class Guard:
 
     Make it once the model is on its device. docs/guard.md says what it does about each fault.
     """
+
+    _recovery_kind: type[Recovery] = Recovery
 
     def __init__(
         self,
@@ -57,7 +60,7 @@ class Guard:
         runner.parameters = updater.parameters()
         _check_arguments(runner, clip_norm, max_bad_fraction)
         host = self._make_host(Group.of(model, runner.device), on_event)
-        recovery = Recovery(runner, updater, host, max_rollbacks)
+        recovery = self._recovery_kind(runner, updater, host, max_rollbacks)
         self._kit = Equipment(
             host,
             runner,
@@ -65,7 +68,7 @@ class Guard:
             recovery,
             rule,
             rule.start(),
-            tables_of(model),
+            Exchange(host.group, tables_of(model)),
             clip_norm,
             max_bad_fraction,
         )
@@ -158,7 +161,13 @@ class Guard:
         kit.runner.parameters = kit.updater.parameters()
         kit.recovery.history.cover(kit.runner.parameters)
         kit.updater.clear_gradients()
-        return Attempt(kit.runner, kit.cut, kit.scale.value, canary.piece if canary else None)
+        attempt = Attempt(kit.runner, kit.cut, kit.scale.value, canary.piece if canary else None)
+        if kit.host.group.size > 1:
+            kit.exchange.cover(kit.runner.parameters)
+            # Gloo's threads allocate too, and cannot outlast the limit that a pass runs under.
+            tight = kit.runner.memory_limit and min(kit.cut.limit, kit.cut.ceiling) < math.inf
+            attempt.exchange = kit.exchange if kit.overlaps and not tight else None
+        return attempt
 
     @contextmanager
     def _giving_up_well(self) -> Iterator[None]:

@@ -52,9 +52,11 @@ class Recovery:
             examples, members, noise, divisor = attempt.pieces[0]
             kept = Piece(examples.copied(members), np.arange(len(members)), noise, divisor)
             self.canary = Canary(kept, attempt.losses[0], step)
-        if self.history.due(step) and (
-            error := self.history.keep(step, weight_norm, (self.trend, notes))
-        ):
+        if self.history.due(step):
+            self.snapshot(step, weight_norm, notes)
+
+    def snapshot(self, step: int, weight_norm: float, notes: Any) -> None:
+        if error := self.history.keep(step, weight_norm, (self.trend, notes)):
             message = f"Step {step}: no snapshot for a rollback could be kept ({error!r:.200})."
             self._host.emit(incident("snapshot-failed", message, step=step))
 

@@ -84,29 +84,32 @@ class Step:
         return Outcome(applied, loss, norm, attempt.left_out(), totals.weight, parts, attempt.scale)
 
     def _decide(self) -> tuple[Totals, Next]:
-        totals, news = self._add_up()
+        totals, news, spoiled = self._add_up()
         if news and (decision := self._share_pressure()):
             return totals, decision
+        if spoiled:
+            return totals, Next.REDO
         self._check_share_of_bad()
         if not totals.finite or not math.isfinite(self._weight_norm):
             return totals, self._cure(totals)
         return totals, self._judge(totals) if totals.weight > 0 else Next.SKIP
 
-    def _add_up(self) -> tuple[Totals, bool]:
+    def _add_up(self) -> tuple[Totals, bool, bool]:
         kit, attempt = self._kit, self._attempt
         counted = [p for p in attempt.parts if self._group.leads or not p.examples.shared]
         seen = sum(part.examples.count for part in counted)
         extras: list[Any] = [
             bool(attempt.pressure) or kit.torn,
+            kit.exchange.spoiled,
             seen,
             seen - sum(len(part.kept) for part in counted),
             kit.weight_norm() / self._group.size if kit.recovery.history.due(self.number) else 0,
         ]
         logmax = kit.rule.kind == "logmax"
-        totals = add_up(attempt, self._group, kit.tables, [*extras, *self._my_votes], logmax)
-        news, seen_by_all, left_out, self._weight_norm, *self.votes = totals.extras
+        totals = add_up(attempt, kit.exchange, [*extras, *self._my_votes], logmax)
+        news, spoiled, seen_by_all, left_out, self._weight_norm, *self.votes = totals.extras
         self._seen, self._left_out = int(seen_by_all), int(left_out)
-        return totals, news > 0
+        return totals, news > 0, spoiled > 0
 
     def _share_pressure(self) -> Next | None:
         kit, attempt, mine = self._kit, self._attempt, self._attempt.pressure
@@ -202,7 +205,8 @@ class Step:
         kit.recovery.remember(self.number, self._attempt, self._weight_norm, kit.notes())
         kit.recovery.trend.record(totals.loss, totals.grad_norm, totals.weight)
         clipping = gradients.clipping(totals.grad_norm, kit.clip_norm)
-        gradients.multiply(totals.gradients, totals.factor * clipping)
+        factor = totals.factor * totals.weight if kit.summed else totals.factor
+        gradients.multiply(totals.gradients, factor * clipping)
         kit.torn = not kit.updater.step()
         kit.scale = kit.rule.after_step(kit.scale, totals.largest_gradient)
         if kit.cut.limit < math.inf and kit.cut.after_step():

@@ -12,8 +12,7 @@ from torch import Tensor
 from surefoot import allocation
 from surefoot.guard import gradients
 from surefoot.guard.attempt import Attempt
-from surefoot.parallel.gradients import sum_gradients
-from surefoot.parallel.group import Group
+from surefoot.parallel.gradients import Exchange
 
 
 @dataclass(frozen=True)
@@ -36,25 +35,19 @@ class Totals:
 
 
 def add_up(
-    attempt: Attempt,
-    group: Group,
-    tables: set[int],
-    extras: Sequence[float | Tensor],
-    with_largest: bool,
+    attempt: Attempt, exchange: Exchange, extras: Sequence[float | Tensor], with_largest: bool
 ) -> Totals:
-    """Sum the gradients and `extras` over the ranks. `tables` are the ids of sparse parameters."""
+    """Sum the gradients and `extras` over the ranks."""
     parameters, divisor, scale = attempt.runner.parameters, attempt.divisor, attempt.scale
     parts: dict[str, Any] = {}
     for loss in attempt.losses:
         for name, part in loss.parts.items():
             parts[name] = parts.get(name, 0) + part
     scalars = [*(_sum([loss[n] for loss in attempt.losses]) for n in (0, 1)), len(parts), *extras]
-    values, dense = allocation.patiently(lambda: gradients.values_of(parameters)), []
-    if group.size > 1:
-        gradients.multiply(values, divisor)  # each rank had its own
-        dense, sparse = ([p for p in parameters if (id(p) in tables) == s] for s in (False, True))
-        scalars, divisor = [*sum_gradients(group, dense, sparse, scalars)], 1.0
-        values = gradients.values_of(parameters)
+    group, dense = exchange.group, []
+    if group.size > 1:  # each rank had its own divisor
+        scalars, divisor, dense = [*exchange.finish(scalars, divisor)], 1.0, exchange.dense
+    values = allocation.patiently(lambda: gradients.values_of(parameters))
     norm = allocation.patiently(lambda: gradients.norm(values))
     peak = gradients.largest(values) if with_largest else 0.0
 

@@ -1,20 +1,35 @@
 """The workers of one run. Every rank must make the same calls here, in the same order."""
 
 import json
-import os
-import sys
+import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor, distributed, nn
-from torch.distributed import FileStore  # type: ignore[attr-defined]
 from torch.nn.parallel import DistributedDataParallel
+
+from surefoot.allocation import is_allocation_failure
+from surefoot.parallel.wire import dtype_of, outline
+
+
+class Disconnected(RuntimeError):
+    """An exchange with another process has failed."""
+
+
+@contextmanager
+def talking() -> Iterator[None]:
+    """The backends raise plain errors, which could not be told from a bug further up."""
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error, Disconnected) or is_allocation_failure(error):
+            raise
+        said = re.sub(r"^\[.*?\] |\. This is typically.*", "", str(error).partition("\n")[0])
+        raise Disconnected(said) from error
 
 
 @dataclass(frozen=True)
@@ -24,6 +39,8 @@ class Group:
     device: torch.device = torch.device("cpu")
     members: distributed.ProcessGroup | None = None
     """None for all the processes that there are."""
+    on_call: Callable[[], None] = lambda: None
+    """Called on entering each exchange. The rank that has entered the fewest is the late one."""
 
     @classmethod
     def of(cls, model: nn.Module, device: torch.device) -> "Group":
@@ -33,17 +50,6 @@ class Group:
         members = model.process_group
         return cls(members.rank(), members.size(), device, members)
 
-    @classmethod
-    def join(cls, rank: int, size: int, device: torch.device, meeting_place: Path) -> "Group":
-        """Meet the other workers on this machine through a file, and talk over loopback only."""
-        if size > 1:
-            os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = _loopback()
-            backend = "nccl" if device.type == "cuda" else "gloo"
-            store = FileStore(str(meeting_place), size)
-            with _new_threads_wait_their_turn():
-                distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
-        return cls(rank, size, device)
-
     @property
     def leads(self) -> bool:
         return self.rank == 0
@@ -52,13 +58,38 @@ class Group:
         """Overwrite the tensors with rank 0's."""
         for tensor in tensors if self.size > 1 else ():
             moved = tensor.detach().to(self.device).contiguous()  # mostly the tensor itself
-            distributed.broadcast(moved, self._world_rank(0), self.members)
+            self.on_call()
+            with talking():
+                distributed.broadcast(moved, self._world_rank(0), self.members)
             tensor.detach().copy_(moved)
+
+    def from_leader(
+        self, value: Any, tensors: Mapping[str, Tensor]
+    ) -> tuple[Any, dict[str, Tensor]]:
+        """Rank 0's value and tensors, of which the others need know nothing beforehand."""
+        value, outlines = self.gather([value, outline(tensors)] if self.leads else None)[0]
+        if not self.leads:
+            tensors = {n: torch.empty(shape, dtype=dtype_of(kind)) for n, kind, shape in outlines}
+        self.follow_leader(tensor for tensor in tensors.values() if tensor.numel())
+        return value, dict(tensors)
 
     def add(self, tensor: Tensor) -> None:
         """Sum over the ranks, in place."""
         if self.size > 1:
-            distributed.all_reduce(tensor, group=self.members)
+            self.begin(tensor)()
+
+    def begin(self, tensor: Tensor, largest: bool = False) -> Callable[[], None]:
+        """Start to sum in place, or to find the `largest`. Call the result to wait for it."""
+        operation = distributed.ReduceOp.MAX if largest else distributed.ReduceOp.SUM
+        self.on_call()
+        with talking():
+            work = distributed.all_reduce(tensor, operation, self.members, async_op=True)
+
+        def wait() -> None:
+            with talking():
+                work.wait()
+
+        return wait
 
     def share(self, *splits: Sequence[Tensor]) -> None:
         """Of each split, send this rank's part to all others and receive theirs, of any size."""
@@ -69,8 +100,10 @@ class Group:
             for operation, owner in ((distributed.irecv, peer), (distributed.isend, self.rank))
             if peer != self.rank and parts[owner].numel()
         ]
-        for transfer in distributed.batch_isend_irecv(transfers) if transfers else ():
-            transfer.wait()
+        self.on_call()
+        with talking():
+            for transfer in distributed.batch_isend_irecv(transfers) if transfers else ():
+                transfer.wait()
 
     def gather(self, value: Any) -> list[Any]:
         """Each rank's value, which travels as JSON."""
@@ -101,29 +134,3 @@ def world_rank() -> int:
     return (
         distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else 0
     )
-
-
-@contextmanager
-def _new_threads_wait_their_turn() -> Iterator[None]:
-    """Threads started here never take a core from a running one just because they woke up.
-
-    Gloo's socket thread would otherwise displace the thread that holds the socket's lock, and then
-    spin for the rest of its time slice: 4 ms for each exchange, when all cores are busy.
-    """
-    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
-        yield
-        return
-    with suppress(PermissionError):  # a sandbox may forbid it, which only costs time
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    try:
-        yield
-    finally:
-        if os.sched_getscheduler(0) != os.SCHED_OTHER:
-            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
-
-
-def _loopback() -> str:
-    for name, addresses in psutil.net_if_addrs().items():
-        if any(address.address == "127.0.0.1" for address in addresses):
-            return name
-    return "lo"

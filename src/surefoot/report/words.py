@@ -26,10 +26,11 @@ def start(entry: Event) -> str:
     ]
     size = "" if entry["unit"] == "examples" else f" ({entry['units']:,.0f} {entry['unit']})"
     opening = f"Resuming at step {entry['step']:,}" if entry["resumed"] else "Training"
+    mode = "" if entry["mode"] == "sync" else f" ({entry['mode']})"
     return (
         f"{opening}: {counted(entry['examples'], 'example')}{size}, {' or '.join(limits)}, "
         f"batches of {entry['batch_size']:,.10g} {entry['unit']}, "
-        f"{counted(entry['workers'], 'worker')} x {counted(entry['threads'], 'thread')} "
+        f"{counted(entry['workers'], 'worker')} x {counted(entry['threads'], 'thread')}{mode} "
         f"on {entry['device']}, in {entry['precision']}."
     )
 

@@ -37,6 +37,9 @@ class Average:
             for parameter, copy in self._copies.items():
                 copy.lerp_(parameter, (1 - kept) / total)
 
+    def is_due(self, step: int) -> bool:
+        return bool(self._copies) and step - self.place[0] >= self._every
+
     def forget(self) -> None:
         self.place = 0, 0, 0
 

@@ -82,6 +82,14 @@ class Inputs:
                 yield problem(split, str(failure.path), rejected)
             yield from corpus.problems(split)
 
+    def difference(self, split: str, digests: list[str]) -> str | None:
+        """How a split differs from the files that had those digests."""
+        entries = self.splits[split].entries if split in self.splits else []
+        if [entry.digest for entry in entries] == digests:
+            return None
+        changed = next((entry.file for entry in entries if entry.digest not in digests), None)
+        return f"{changed} is new or changed" if changed else "a file is gone, or out of order"
+
     def obstacles(self, max_bad_fraction: float) -> Iterator[str]:
         """Each reason that the data as a whole cannot be used."""
         for split, corpus in self.splits.items():

@@ -1,7 +1,7 @@
 """Everything that is decided before a worker starts: the splits, and each open setting."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from surefoot.data.corpus import Corpus
 from surefoot.data.holdout import hold_out
 from surefoot.data.plan import Plan
 from surefoot.events import Event, notice
+from surefoot.parallel.places import Place
 from surefoot.processes import Crew
 from surefoot.tasks.base import Task, device_for
 from surefoot.training.inputs import Inputs, memory_limit
@@ -41,6 +42,11 @@ class Job:
     resume_from: int | None = None
     ceiling: float = math.inf
     """What micro-batches are held under, after a worker has died for want of memory."""
+    place: Place = field(default_factory=Place)
+    sees_folder: bool = True
+    """Whether `folder` is rank 0's, and not another of that name."""
+    keeps_copy: bool = False
+    """If it is not, one process on that machine writes checkpoints there too."""
 
     @property
     def dev_sample(self) -> Corpus:
@@ -86,7 +92,9 @@ def _share_cores(settings: Settings, task: Task) -> Settings:
     cores, workers = machine.cores(), settings.parallel.workers
     if workers is None:
         workers, least = 1, task.units_per_worker()
-        if least and settings.batch.size and not uses_gpu(settings.device):
+        if settings.parallel.mode == "async" and not uses_gpu(settings.device):
+            workers = max(2, machine.processes(memory_limit(settings)) - settings.parallel.servers)
+        elif least and settings.batch.size and not uses_gpu(settings.device):
             by_cores = cores / (settings.parallel.threads or 1)
             by_memory = machine.processes(memory_limit(settings))
             workers = max(1, int(min(by_cores, settings.batch.size / least, by_memory)))
@@ -129,7 +137,10 @@ def remarks(job: Job, inputs: Inputs) -> list[Event]:
         message = f"These labels are only in dev, and count as misses: {', '.join(unseen[:20])}."
         events.append(notice("label-only-in-dev", message))
     workers, threads = job.settings.parallel.workers or 1, job.settings.parallel.threads or 1
-    if workers * threads > machine.cores():
+    if job.settings.parallel.mode == "local" and workers == 1:
+        message = "With one worker there is nothing to merge, and `local` trains as `sync` does."
+        events.append(notice("one-worker", message))
+    if workers * threads > machine.cores() and not job.place.launcher:
         message = (
             f"{workers * threads} threads will share {machine.cores()} cores, which is slower."
         )

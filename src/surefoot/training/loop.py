@@ -1,18 +1,22 @@
-"""The training loop. Every rank runs it, and branches only on values that all agreed on."""
+"""The training loop. Every rank runs it, and branches only on values that all agreed on.
+
+It advances by one step. In `local` it advances by a round, and in `async` to the next pause.
+"""
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
 
 from torch import nn
 
 from surefoot.data.corpus import Corpus
-from surefoot.data.plan import Batch, Position
+from surefoot.data.plan import Position
 from surefoot.errors import InputError, did_you_mean
-from surefoot.events import Listener, event
+from surefoot.events import Event, Listener, event
 from surefoot.guard.host import OutOfRemedies
+from surefoot.parallel.meeting import Meeting
 from surefoot.tasks.base import Moment, Task, lower_is_better
 from surefoot.training.failures import Failures
 from surefoot.training.job import Job
@@ -20,7 +24,8 @@ from surefoot.training.meter import Meter
 from surefoot.training.saving import Saver
 from surefoot.training.schedule import Spent
 from surefoot.training.state import State
-from surefoot.training.step import Learner
+from surefoot.training.step import Learner, Rows
+from surefoot.training.turns import Done, Turn
 from surefoot.training.validation import DevFails, Validator
 
 _EVALUATIONS = 10
@@ -43,19 +48,24 @@ class Loop:
         self._failures = Failures(job, learner, saver.best_model.spec, emit)
         self._validator = Validator(job.settings, learner, state, emit, stop_requested)
         self.stopping = False
+        self._turns = self._plan_turns()
+        self._relayed: set[str] = set()
         self._meter = Meter(state, self.progress())
         self._clock = time.perf_counter() - state.seconds
 
+    def open(self, meeting: Meeting) -> None:
+        """Before `run`, for a loop that makes connections of its own."""
+
     def run(self) -> None:
         """Train until the budget or the patience is spent, or a stop is requested."""
-        batches = self.plan.batches(self.state.position)
         while True:
             if self.state.evaluation_due and not self.stopping:
                 self._evaluate()
             if self.stopping or self.reason_to_end():
                 break
             self.saver.save_if_due()
-            self._train_on(next(batches))
+            self._advance()
+            self.learner.update_average()
         self.saver.finish(self.stop_requested)
 
     def spent(self) -> Spent:
@@ -72,36 +82,70 @@ class Loop:
     def _spent(self, step: int, position: Position) -> Spent:
         return Spent(step, self.plan.epochs_at(position), self.state.seconds / 60)
 
-    def _train_on(self, batch: Batch) -> None:
-        state, before = self.state, self.progress()
-        factor = state.schedule.factor(self.spent(), self._spent(state.step + 1, batch.after))
-        elapsed = time.perf_counter() - self._clock - state.seconds if self.group.leads else 0
-        rows = self.learner.examples(batch.pool, batch.members)
-        self._failures.watch(state.step + 1, rows)
-        moment = Moment(state.schedule.share_of_budget(self.spent()), state.step, state.units)
-        self._failures.moment = moment
-        scheduled = self.task.before_step(self.learner.model, moment)
+    def _plan_turns(self) -> Iterator[Turn]:
+        """It may be read ahead of the state."""
+        state, step, position = self.state, self.state.step, self.state.position
+        for batch in self.plan.batches(position):
+            before, after = self._spent(step, position), self._spent(step + 1, batch.after)
+            moment = Moment(state.schedule.share_of_budget(before), step, state.units)
+            factor, last = state.schedule.factor(before, after), state.schedule.progress(after) >= 1
+            yield Turn(step + 1, position, batch, factor, moment, last)
+            step, position = step + 1, batch.after
+
+    def _advance(self) -> None:
+        turn, elapsed = next(self._turns), self._elapsed()
+        rows = self._watch(turn)
+        scheduled = self.task.before_step(self.learner.model, turn.moment)
         outcome, (stops, elapsed) = self.learner.train_on(
-            rows, factor, [self.stop_requested(), elapsed]
+            rows, turn.factor, [self.stop_requested(), elapsed]
         )
         self.stopping = stops > 0
+        self._arrive(turn, [Done.of(outcome, rows)], elapsed)
+        self._report(scheduled)
 
-        state.step, state.position, state.factor = state.step + 1, batch.after, factor
-        examples, units = rows.totals(set(outcome.excluded)) if outcome.applied else (0, 0)
-        state.examples, state.units = state.examples + examples, state.units + units
+    def _elapsed(self) -> float:
+        """Seconds that the state does not count yet. Only rank 0's clock is read."""
+        return time.perf_counter() - self._clock - self.state.seconds if self.group.leads else 0
+
+    def _watch(self, turn: Turn) -> Rows:
+        """Its batch is the one that is kept if something fails."""
+        rows = self.learner.examples(turn.batch.pool, turn.batch.members)
+        self._failures.watch(turn.step, rows)
+        self._failures.moment = turn.moment
+        return rows
+
+    def _relay(self, rank: int, turn: Turn, said: Sequence[Event]) -> None:
+        """What the guard of a worker that steps alone has said. Two may find one bad example."""
+        for entry in said:
+            if problem := entry.get("problem"):
+                if (row := f"{problem['file']}:{problem['line']}") in self._relayed:
+                    continue
+                self._relayed.add(row)
+            self._watch(turn)
+            name = self.job.place.name(rank)
+            self.learner.host.listener(entry | {"message": f"{name}. {entry['message']}"})
+
+    def _arrive(self, turn: Turn, shares: Sequence[Done], elapsed: float) -> None:
+        state, before, every = self.state, self.progress(), self.settings.train.eval_every
+        state.step, state.position, state.factor = turn.step, turn.batch.after, turn.factor
         state.seconds += elapsed
-        after, every = self.progress(), self.settings.train.eval_every
-        state.evaluation_due = after >= 1 or (
+        for done in shares:
+            state.examples, state.units = state.examples + done.examples, state.units + done.units
+            self._meter.add(done)
+        after = self.progress()
+        state.evaluation_due |= after >= 1 or (
             state.step % every == 0
             if every
             else int(after * _EVALUATIONS) > int(before * _EVALUATIONS)
         )
-        if figures := self._meter.add(outcome, after):
-            rate = (
-                factor * self.learner.optimizer.peaks[0] * self.learner.kit.updater.lowering.share
-            )
-            figures["micro_batch"] = min(self.learner.micro_batch, self.plan.batch_size)
-            self.emit(event("progress", epoch=self.spent().epochs, lr=rate, **figures, **scheduled))
+
+    def _report(self, scheduled: dict[str, float]) -> None:
+        if figures := self._meter.figures(self.progress()):
+            learner = self.learner
+            peak = self.state.factor * learner.optimizer.peaks[0]
+            figures["lr"] = peak * learner.kit.updater.lowering.share
+            figures["micro_batch"] = min(learner.micro_batch, self.plan.batch_size)
+            self.emit(event("progress", epoch=self.spent().epochs, **figures, **scheduled))
 
     def _evaluate(self) -> None:
         state, started = self.state, time.perf_counter()

@@ -4,15 +4,15 @@ import time
 from collections import Counter
 from typing import Any
 
-from surefoot.guard.step import Outcome
 from surefoot.training.state import State
+from surefoot.training.turns import Done
 
 _SECONDS = 2.0
 
 
 class Meter:
     def __init__(self, state: State, progress: float) -> None:
-        self._state = state
+        self._state, self._scale = state, 1.0
         self._reset()
         self._began, self._progress_at_start = self._since, progress
 
@@ -23,20 +23,20 @@ class Meter:
         self._since = time.perf_counter()
         self._units, self._seconds = self._state.units, self._state.seconds
 
-    def add(self, outcome: Outcome, progress: float) -> dict[str, Any] | None:
-        """Count a step. Every two seconds, and before an evaluation, return the figures since.
+    def add(self, done: Done) -> None:
+        """The loss is that of the steps that were applied, and the others are counted beside it."""
+        self._skipped += not done.applied
+        self._excluded += done.excluded
+        self._scale = done.loss_scale
+        if done.applied:
+            self._loss += done.loss * done.weight
+            self._weight += done.weight
+            self._parts.update({name: part * done.weight for name, part in done.parts.items()})
+            self._largest_norm = max(self._largest_norm, done.grad_norm)
 
-        The loss is that of the steps that were applied, and the others are counted beside it.
-        """
-        state = self._state
-        self._skipped += not outcome.applied
-        self._excluded += len(outcome.excluded)
-        if outcome.applied:
-            self._loss += outcome.loss * outcome.weight
-            self._weight += outcome.weight
-            self._parts.update({n: part * outcome.weight for n, part in outcome.parts.items()})
-            self._largest_norm = max(self._largest_norm, outcome.grad_norm)
-        now = time.perf_counter()
+    def figures(self, progress: float) -> dict[str, Any] | None:
+        """Every two seconds, and before an evaluation, those since the last time."""
+        state, now = self._state, time.perf_counter()
         if now - self._since < _SECONDS and not state.evaluation_due:
             return None
         # The agreed clock is read before a step, so in the first figures it is a step behind.
@@ -49,7 +49,7 @@ class Meter:
             "parts": {name: part / self._weight for name, part in self._parts.items()},
             "skipped": self._skipped,
             "excluded": self._excluded,
-            "loss_scale": outcome.loss_scale,
+            "loss_scale": self._scale,
             "grad_norm": self._largest_norm,
             "rate": (state.units - self._units) / max(seconds, 1e-3),
             "seconds_left": (now - self._began) * (1 - progress) / done,

@@ -4,7 +4,8 @@ It calls torch's functional AdamW. Making a `torch.optim.Optimizer` would import
 which costs each worker 70 MB and over a second.
 """
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -15,32 +16,29 @@ from torch.optim.adamw import adamw
 from surefoot.kernels import dot_rows, kernel
 from surefoot.sparse import coalesce, compiled_for, tables_of
 from surefoot.training import adafactor, scaled_adam
+from surefoot.training.scaled_adam import State
 from surefoot.training.settings import Optim
 
 
 class Optimizer:
     """It has as much of torch's interface as the guard uses."""
 
-    def __init__(self, model: nn.Module, settings: Optim) -> None:
+    def __init__(self, named: Mapping[str, Tensor], tables: set[int], settings: Optim) -> None:
+        """`tables` are the ids of the parameters that have sparse gradients."""
         assert settings.lr and settings.sparse_lr and settings.sparse_eps
         self._sgd, self._decay = settings.name == "sgd", settings.weight_decay
         self._factored, self._scaled = settings.name == "adafactor", settings.name == "scaled-adam"
         self.peaks = [settings.lr, settings.lr if self._sgd else settings.sparse_lr]
-        self._eps, tables = settings.sparse_eps, tables_of(model)
-        self._named = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        dense, sparse = (
-            [p for p in self._named.values() if (id(p) in tables) == s] for s in (False, True)
-        )
+        self._eps, self.named, self.tables = settings.sparse_eps, named, tables
+        dense, sparse = ([p for p in named.values() if (id(p) in tables) == s] for s in (0, 1))
         self.param_groups: list[dict[str, Any]] = [{"params": dense}, {"params": sparse}]
         self.set_rate(1)
-        self.state: dict[Tensor, dict[str, Tensor]] = {}
-        if not self._sgd:
-            self.state |= {table: {"squares": table.new_zeros(len(table))} for table in sparse}
-        if self._scaled:
-            self.state |= scaled_adam.new_state(dense)
-        elif not self._sgd:
-            new_state = adafactor.new_state if self._factored else _moments
-            self.state |= {parameter: new_state(parameter) for parameter in dense}
+        self.state = {} if self._sgd else self._new_state(dense, sparse)
+
+    @classmethod
+    def of(cls, model: nn.Module, settings: Optim) -> Self:
+        named = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        return cls(named, tables_of(model), settings)
 
     def set_rate(self, factor: float) -> None:
         """As a share of the peak."""
@@ -53,7 +51,7 @@ class Optimizer:
         """Apply the gradients, and free them."""
         dense, sparse = self.param_groups
         if self._sgd:
-            for parameter in self._named.values():
+            for parameter in self.named.values():
                 if parameter.grad is not None:
                     parameter.add_(parameter.grad, alpha=-dense["lr"])
         elif self._scaled:
@@ -64,17 +62,24 @@ class Optimizer:
             update([p for p in dense["params"] if p.dim() <= 1], dense["lr"], 0.0)
         for table in () if self._sgd else sparse["params"]:
             self._adagrad(table, sparse["lr"])
-        for parameter in self._named.values():
+        for parameter in self.named.values():
             parameter.grad = None
 
     def state_dict(self) -> dict[str, dict[str, Tensor]]:
         """By the name of each parameter."""
-        return {name: self.state[p] for name, p in self._named.items() if p in self.state}
+        return {name: self.state[p] for name, p in self.named.items() if p in self.state}
 
     def load_state_dict(self, stored: dict[str, dict[str, Tensor]]) -> None:
         for name, state in self.state_dict().items():
             for key, tensor in state.items():
                 tensor.copy_(stored[name][key])
+
+    def _new_state(self, dense: list[Tensor], sparse: list[Tensor]) -> dict[Tensor, State]:
+        state = {table: {"squares": table.new_zeros(len(table))} for table in sparse}
+        if self._scaled:
+            return state | scaled_adam.new_state(dense)
+        new_state = adafactor.new_state if self._factored else _moments
+        return state | {parameter: new_state(parameter) for parameter in dense}
 
     def _adafactor(self, parameters: list[Tensor], lr: float, weight_decay: float) -> None:
         for parameter in parameters:

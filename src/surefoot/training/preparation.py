@@ -3,6 +3,7 @@
 import math
 import os
 import random
+import socket
 from typing import NamedTuple
 
 import numpy as np
@@ -44,41 +45,52 @@ def set_up(device: str, rank: int) -> torch.device:
     return pick_device(device, rank)
 
 
-def prepare(job: Job, group: Group, emit: Listener) -> Prepared:
+def prepare(job: Job, group: Group, emit: Listener, kind: type[Learner] = Learner) -> Prepared:
     store, step = Store(job.folder / "checkpoints"), job.resume_from
-    spec, model, remarks = _build(job, store)
+    spec, model, remarks = _build(job, store, group)
     task, dtype = job.settings.recipe.create(), job.settings.precision.dtype
     spec, notices = task.adapt(model.to(group.device), spec, job.train, dtype)
-    learner, state = Learner(job, model, group), State.new(job.settings)
-    if step is not None:
-        model.load_state_dict(store.load(step, "model"))
-        learner.optimizer.load_state_dict(store.load(step, "optimizer"))
-        learner.load_state_dict(store.load(step, "guard"))
-        learner.average.load(store.load(step, "average"))
-        state = State.from_dict(store.load(step, "state"))
+    learner = kind(job, model, group)
+    state = State.new(job.settings) if step is None else _restore(learner, store, step)
     group.follow_leader([*model.parameters(), *model.buffers()])
 
-    room = [memory_limit(job.settings), group.size]
+    room = [min(group.gather(memory_limit(job.settings))), group.size]
     if state.room != room:  # what was learned about memory no longer holds
         learner.kit.cut, state.room = Cut(), room
         for row in [row for row, why in learner.left_out().items() if why[0] == "too-large"]:
             del learner.left_out()[row]
-    learner.kit.cut.ceiling = min(learner.kit.cut.ceiling, job.ceiling)
-    # Before any limit is set: a first pass loads code, which cannot survive a failed allocation.
-    rows = job.dev.sample(1)
-    Scorer(task, model, group.device).run(iter([rows.slice(sizes(rows).argmin(), 1)]))
-    allocation.recover()
-    allocation.trim()
-    learner.kit.runner.memory_limit = _share_of_memory(job, group)
-    learner.fit_to_memory(_worst_micro_batch(job, learner))
-    allocation.recover()
-    allocation.trim()
+    learner.begin()
+    fit_to_machine(job, learner)
     best_model = SavedModel(job.folder / "model", job.settings.recipe, spec)
     saver = Saver(job, learner, state, best_model, emit)
     return Prepared(learner, state, saver, remarks + notices + saver.check_room())
 
 
-def _build(job: Job, store: Store) -> tuple[Spec, nn.Module, list[Event]]:
+def fit_to_machine(job: Job, learner: Learner) -> None:
+    learner.kit.cut.ceiling = min(learner.kit.cut.ceiling, job.ceiling)
+    # Before any limit is set: a first pass loads code, which cannot survive a failed allocation.
+    rows, scorer = job.dev.sample(1), Scorer(learner.task, learner.model, learner.group.device)
+    scorer.run(iter([rows.slice(sizes(rows).argmin(), 1)]))
+    allocation.recover()
+    allocation.trim()
+    learner.kit.runner.memory_limit = _share_of_memory(job, learner.group)
+    learner.fit_to_memory(_worst_micro_batch(job, learner))
+    allocation.recover()
+    allocation.trim()
+
+
+def rebuild(job: Job, spec: Spec) -> nn.Module:
+    """A model whose weights are about to be replaced."""
+    task = job.settings.recipe.create()
+    try:
+        return task.build(spec).train()
+    except InputError:  # the pretrained model is gone, but the run's own has the same shape
+        if not (job.folder / "model").exists():
+            raise
+        return task.load(spec, job.folder / "model").train()
+
+
+def _build(job: Job, store: Store, group: Group) -> tuple[Spec, nn.Module, list[Event]]:
     task = job.settings.recipe.create()
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(job.settings.seed)
@@ -87,28 +99,48 @@ def _build(job: Job, store: Store) -> tuple[Spec, nn.Module, list[Event]]:
         if job.settings.model.init_from:
             return warm_start.build(job.settings, spec)
         return spec, task.build(spec).train(), []
-    spec = store.load(job.resume_from, "spec")
-    try:
-        return spec, task.build(spec).train(), []
-    except InputError:  # the pretrained model is gone, but the run's own has the same shape
-        if not (job.folder / "model").exists():
-            raise
-        return spec, task.load(spec, job.folder / "model").train(), []
+    spec = group.gather(store.load(job.resume_from, "spec") if group.leads else None)[0]
+    return spec, rebuild(job, spec), []
+
+
+def _restore(learner: Learner, store: Store, step: int) -> State:
+    """Only rank 0 reads the checkpoint, so the others need not see its folder."""
+    group, model, parts = learner.group, learner.model, None
+    if group.leads:
+        model.load_state_dict(store.load(step, "model"))
+        learner.optimizer.load_state_dict(store.load(step, "optimizer"))
+        learner.average.load(store.load(step, "average"))
+        if learner.outer_state and (store.path(step) / "outer.json").exists():
+            for name, stored in store.load(step, "outer").items():
+                learner.outer_state[name].copy_(stored)
+        parts = {name: store.load(step, name) for name in ("guard", "state")}
+        parts["extra"] = {k: v for k, v in model.state_dict().items() if not torch.is_tensor(v)}
+    parts = group.gather(parts)[0]
+    if parts["extra"] and not group.leads:
+        model.load_state_dict(parts["extra"], strict=False)
+    nests = [*learner.optimizer.state_dict().values(), learner.average.weights, learner.outer_state]
+    group.follow_leader(tensor for nest in nests for tensor in nest.values())
+    learner.load_state_dict(parts["guard"])
+    return State.from_dict(parts["state"])
 
 
 def _share_of_memory(job: Job, group: Group) -> int | None:
     """The resident bytes that this worker may reach: what it has, and its share of what is left."""
     if group.device.type != "cpu":
         return None
-    mine = machine.memory_in_use([os.getpid(), *([os.getppid()] if group.leads else [])])
-    in_use, limit = sum(group.gather(mine)), memory_limit(job.settings)
+    place, host = job.place, socket.gethostname()
+    has_own_supervisor = place.rank == 0 or place.launcher
+    mine = machine.memory_in_use([os.getpid(), *([os.getppid()] if has_own_supervisor else [])])
+    here = [held for other, held in group.gather([host, mine]) if other == host]
+    here *= place.local_size if place.servers else 1  # they are in no group, and are much alike
+    in_use, limit = sum(here), memory_limit(job.settings)
     if in_use >= limit:
         raise InputError(
             f"The memory limit is {limit / 1e6:,.0f} MB, and the processes need "
             f"{in_use / 1e6:,.0f} MB before they train. Raise memory.limit, or use fewer --workers."
         )
     left = min(limit - in_use, psutil.virtual_memory().available)
-    return int(psutil.Process().memory_info().rss + left // group.size)
+    return int(psutil.Process().memory_info().rss + left // len(here))
 
 
 def _worst_micro_batch(job: Job, learner: Learner) -> pa.Table:

@@ -25,7 +25,8 @@ class Restarts:
         """Decide, and say so. `saved` is the last checkpoint's step, and `memory` the last use."""
         self._deaths, self._saved = 1 if saved > self._saved else self._deaths + 1, saved
         evidence = self._evidence(loss, memory / memory_limit(job.settings))
-        share = (job.settings.batch.size or 1) / (job.settings.parallel.workers or 1)
+        parallel = job.settings.parallel
+        share = (job.settings.batch.size or 1) / (parallel.mode == "async" or parallel.workers or 1)
         size = min(self.micro_batch, self.ceiling, share)
         smallest = size < 1.5 * job.train.units / job.train.examples
         if self._deaths > (_MOST_KILLS if evidence and not smallest else _MOST_CRASHES):
@@ -33,7 +34,7 @@ class Restarts:
                 "Smaller micro-batches have not helped. Free some memory, or use fewer --workers "
                 "or a smaller model."
                 if evidence
-                else "Nothing points to memory, so look for a crash in native code."
+                else "Nothing points to memory, so look for a crash or a hang in native code."
             )
             raise GaveUp(
                 f"{loss.cause}, {self._deaths} times with no checkpoint between. {way_out} "

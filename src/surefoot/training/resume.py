@@ -10,7 +10,7 @@ from typing import Any
 from surefoot.data.cache import Cache
 from surefoot.errors import InputError
 from surefoot.tasks.registry import Reading
-from surefoot.training.folder import RunFolder, fingerprints
+from surefoot.training.folder import RunFolder
 from surefoot.training.inputs import Inputs
 from surefoot.training.job import Job, make_job
 from surefoot.training.settings import Settings
@@ -59,11 +59,7 @@ def _refuse_changes(
         if before.get(key) != now.get(key)
     ]
     for split in ("train", "dev"):
-        old, new = record["data"].get(split, []), fingerprints(inputs).get(split, [])
-        if old != new:
-            entries = inputs.splits[split].entries if new else []
-            changed = next((entry.file for entry in entries if entry.digest not in old), None)
-            how = f"{changed} is new or changed" if changed else "a file is gone, or out of order"
+        if how := inputs.difference(split, record["data"].get(split, [])):
             changes.append(f"data.{split} is not what the run began with ({how})")
     if changes:
         raise InputError(

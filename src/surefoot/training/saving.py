@@ -1,4 +1,7 @@
-"""A run's checkpoints and its best model. Rank 0 writes, and tells the others how it went."""
+"""A run's checkpoints and its best model. Rank 0 writes, and tells the others how it went.
+
+On a machine that does not see rank 0's folder, one rank writes a copy.
+"""
 
 import tempfile
 import time
@@ -40,6 +43,7 @@ class Saver:
         self._job, self._learner, self._state, self._emit = job, learner, state, emit
         self._group, self.best_model, given = learner.group, best_model, job.settings.checkpoints
         self.store = Store(job.folder / "checkpoints")
+        self._writes = self._group.leads or job.keeps_copy
         max_size = None if given.max_size is None else as_bytes(given.max_size)
         self._policy = Policy(given.keep_last, given.keep_best, max_size)
         self._writer = Writer(
@@ -47,10 +51,11 @@ class Saver:
             self._policy,
             self._pinned,
             self._hear,
-            learner.kit.runner.memory_limit or memory_limit(job.settings) // learner.group.size,
+            learner.kit.runner.memory_limit or memory_limit(job.settings) // job.place.local_size,
             [best_model.folder],
         )
-        self._exported = None if job.resume_from is None else best_model.best()
+        resumes = self._group.leads and job.resume_from is not None
+        self._exported = self._leader_says(best_model.best() if resumes else None)
         """What `model/` holds."""
         self._kept = state.best
         """The best model that is on the disk, in `model/` or in a checkpoint."""
@@ -60,7 +65,7 @@ class Saver:
 
     def check_room(self) -> list[Event]:
         """Refuse a budget or a disk that is too small, and say if it will cut retention short."""
-        if not self._group.leads:
+        if not self._writes:
             return []
         contents, policy, folder = self._contents(), self._policy, self._job.folder
         self._model_size = contents.size_of_weights
@@ -92,7 +97,7 @@ class Saver:
     def take_up(self) -> None:
         """On starting: make `state.best` and `model/` agree."""
         state, exported = self._state, self._exported
-        if self._group.leads:
+        if self._writes:
             self.best_model.discard_draft()
         known, found = _step_of(state.best), _step_of(exported)
         if found > known:  # written after this checkpoint, and only a better model may replace it
@@ -105,14 +110,17 @@ class Saver:
             message = f"The best model, from step {known}, is gone. The next best takes its place."
             self._emit(incident("best-model-lost", message, step=state.step))
 
-    def save_if_due(self) -> None:
+    def is_due(self) -> bool:
         self._writer.poll()
-        state, every = self._state, self._job.settings.checkpoints.every
-        waited = state.seconds - self._saved_seconds
-        due = state.step % every == 0 if isinstance(every, int) else waited >= as_seconds(every)
-        if due and state.step and self._saved_step != state.step:
+        state, saved = self._state, self._saved_step or 0
+        if isinstance(every := self._job.settings.checkpoints.every, int):
+            return state.step // every > saved // every
+        return state.step > saved and state.seconds - self._saved_seconds >= as_seconds(every)
+
+    def save_if_due(self) -> None:
+        if self.is_due():
             self._learner.verify()  # only sound weights are saved
-            took = self._writer.seconds
+            took, waited = self._writer.seconds, self._state.seconds - self._saved_seconds
             self.write(background=took is None or took > _NEGLIGIBLE * waited)
 
     def after_evaluation(self, score: float, is_last: bool) -> None:
@@ -160,7 +168,7 @@ class Saver:
         """Unlike the rest, it may be called on rank 0 alone."""
         state = self._state
         self._learner.update_average()
-        if self._group.leads:
+        if self._writes:
             self._writer.save(self._contents(), background, totals=state.totals())
         self._saved_step, self._saved_seconds = state.step, state.seconds
 
@@ -177,6 +185,7 @@ class Saver:
             "guard": learner.state_dict(),
             "state": state.to_dict(),
         }
+        parts |= {"outer": learner.outer_state} if learner.outer_state else {}
         score = self._score[1] if self._score and self._score[0] == state.step else None
         weights = "model", "average", "spec"
         return Contents.of(state.step, parts, weights, score, lower_is_better(learner.task))
@@ -187,7 +196,7 @@ class Saver:
         if best is None or (_step_of(self._exported) == best["step"] and not again):
             return None
         failure = None
-        if self._group.leads:
+        if self._writes:
             size = max(self._model_size, size_of(self.best_model.folder))
             failure = self._writer.write_beside("The best model", size, lambda: self._model(best))
         if not (said := self._leader_says(_text(failure))):

@@ -24,6 +24,7 @@ _SCALAR_RATE, _LARGEST_SCALAR = 0.1, 10
 _LEAST_RMS, _MOST_RMS = 1e-5, 3
 _RESIZE_EVERY = 4
 _NORMS, _FIRST_MEDIANS = 100, (10, 20, 40)
+_OF_EACH = "rms", "size_squares", "size_gradients"
 
 
 def new_state(parameters: Sequence[Tensor]) -> dict[Tensor, State]:
@@ -35,6 +36,22 @@ def new_state(parameters: Sequence[Tensor]) -> dict[Tensor, State]:
     for first in parameters[:1]:
         state[first] |= {name: torch.zeros(s, dtype=torch.float64) for name, s in shapes.items()}
     return state
+
+
+def divided(first: State, places: list[int] | slice) -> State:
+    """Of what the `first` parameter keeps for all, the part of those at some places."""
+    common = {name: first[name] for name in ("step", "threshold", "norms")}
+    return common | {name: first[name][..., places] for name in _OF_EACH}
+
+
+def unite(first: State, parts: list[tuple[list[int], State]]) -> None:
+    """The reverse of `divided`."""
+    first["step"].copy_(parts[0][1]["step"])
+    for name in "threshold", "norms":
+        first[name].copy_(torch.stack([part[name] for _, part in parts]).norm(dim=0))
+    for places, part in parts:
+        for name in _OF_EACH:
+            first[name][..., places] = part[name]
 
 
 def update(parameters: list[Tensor], state: Mapping[Tensor, State], lr: float) -> None:

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
+from surefoot.parallel.places import split_address
 from surefoot.quantities import as_bytes, as_seconds
 from surefoot.tasks.registry import Recipe
 
@@ -17,6 +18,19 @@ def _interval(value: int | str) -> int | str:
     if str(value).isdigit() and int(value):
         return int(value)
     as_seconds(value)
+    return value
+
+
+def _duration(value: object) -> object:
+    try:
+        as_seconds(value)
+    except ValueError:
+        raise ValueError("It should be a time such as 30s or 10min") from None
+    return value
+
+
+def _address(value: str) -> str:
+    split_address(value)
     return value
 
 
@@ -34,6 +48,7 @@ def _loss_scale(value: object) -> object:
 
 Count = Annotated[int, Field(gt=0), BeforeValidator(_not_a_flag)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_a_flag)]
+Duration = Annotated[str, BeforeValidator(_duration)]
 Paths = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 
 
@@ -112,6 +127,8 @@ class Optim(Section):
     """The largest gradient norm. 0 turns clipping off."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.01
     """On dense matrices, under `adamw` and `adafactor`."""
+    reduce: Literal["mean", "sum"] = "mean"
+    """With `sum` the gradient is not divided by the batch's weight. Clipping is of the mean."""
 
 
 class Precision(Section):
@@ -165,12 +182,36 @@ class Checkpoints(Section):
 
 
 class Parallel(Section):
-    mode: Literal["sync"] = "sync"
-    """Workers share each batch and add up their gradients."""
+    mode: Literal["sync", "local", "async"] = "sync"
+    """Workers add up each step's gradients, merge now and then, or push to parameter servers."""
     workers: Count | None = None
     """Processes (`--workers`). By default as many as the cores, memory and batch can use."""
     threads: Count | None = None
     """Threads in each. By default the cores divided by the workers."""
+    compression: Literal["none", "fp16", "bf16"] = "none"
+    """Gradients, and the changes that `local` merges, travel in half the bytes."""
+    timeout: Duration = "10min"
+    """A process that is silent for this long, or keeps the others waiting, is lost."""
+    join_timeout: Duration = "30min"
+    """The same before training begins, while processes start, read data and build the model."""
+    address: Annotated[str, AfterValidator(_address)] | None = None
+    """Rank 0's or the chief's host and port, such as `node1:29500`, if no launcher gives it."""
+    local_steps: Count = 50
+    """The steps between merges, in `local`."""
+    merge: Literal["average", "nesterov"] = "average"
+    """`nesterov` takes the averaged change as a gradient for an outer optimizer, as DiLoCo does."""
+    outer_lr: Positive = 0.7
+    """That optimizer's rate."""
+    outer_momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    """And its momentum."""
+    servers: Count = 1
+    """The parameter servers in `async`, among which the weights are divided."""
+    max_staleness: Annotated[int, Field(ge=0)] | None = None
+    """The most updates that a gradient may lag. By default 4 for each worker, and at least 16."""
+    role: Literal["chief", "server", "worker"] | None = None
+    """Makes this command one process of an `async` run, whose chief is at `parallel.address`."""
+    index: Annotated[int, Field(ge=0), BeforeValidator(_not_a_flag)] = 0
+    """Which server or worker it is, from 0."""
 
 
 class Settings(Section):

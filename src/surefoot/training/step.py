@@ -9,16 +9,18 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from surefoot.data.rows import CONTINUES, FILE, ID, LINE, RowId, row_ids, sizes
 from surefoot.events import Event, Listener, ignore, place
 from surefoot.guard.examples import Examples, Members, as_loss
 from surefoot.guard.guard import Guard
+from surefoot.guard.history import Snapshot
 from surefoot.guard.host import Host
 from surefoot.guard.scaling import LossScale
 from surefoot.guard.snapshots import OnDisk
 from surefoot.guard.step import Outcome
+from surefoot.parallel.gradients import Exchange
 from surefoot.parallel.group import Group
 from surefoot.protocols import Loss
 from surefoot.tasks.base import Task
@@ -104,7 +106,7 @@ class RunHost(Host):
         self.listener: Listener = ignore
         self.on_giving_up: Callable[[str], None] = lambda _: None
         if group.device.type == "cpu":
-            self.snapshots = OnDisk(job.folder)
+            self.snapshots = OnDisk(job.folder if job.folder.is_dir() else None)
 
     def emit(self, entry: Event) -> None:
         if entry["code"] == "bad-example":
@@ -135,12 +137,19 @@ class RunHost(Host):
 class Learner(Guard):
     """The model, its optimizer and the guard, with the run's settings."""
 
+    _optimizer_kind: type[Optimizer] = Optimizer
+    _steps_alone = False
+
     def __init__(self, job: Job, model: nn.Module, group: Group) -> None:
         settings, precision = job.settings, job.settings.precision
         self.task, self.model, self.group = settings.recipe.create(), model, group
-        self.optimizer = Optimizer(model, settings.optim)
+        self.optimizer = self._optimizer_kind.of(model, settings.optim)
         self.average = Average(model, settings.train.average)
-        self.host = RunHost(job, group, self.optimizer)
+        self.outer_state: dict[str, Tensor] = {}
+        """That of an optimizer that merges workers."""
+        together = Group(device=group.device) if self._steps_alone else group
+        self.host = RunHost(job, together, self.optimizer)
+        self._rank = job.place.rank
         self._seed, self._micro = settings.seed, settings.batch.micro or np.inf
         rule = precision.model_dump(exclude={"dtype", "loss_scale", "rehearse"})
         super().__init__(
@@ -154,6 +163,8 @@ class Learner(Guard):
             max_rollbacks=settings.guard.max_rollbacks,
         )
         self.kit = self._kit
+        self.kit.exchange = Exchange(together, self.optimizer.tables, settings.parallel.compression)
+        self.kit.overlaps, self.kit.summed = True, settings.optim.reduce == "sum"
         self.kit.updater.lowering.steered = True
         self.kit.updater.adaptive = settings.optim.name != "sgd"
         rows = job.train.examples + job.train.bad
@@ -163,12 +174,13 @@ class Learner(Guard):
         self, rows: Rows, factor: float, votes: list[float]
     ) -> tuple[Outcome, list[float]]:
         """One step at `factor` times the peak rate. `votes` come back summed over the ranks."""
-        seed_noise(self._seed, self.kit.steps + 1, self.group.rank, self.group.device)
+        seed_noise(self._seed, self.kit.steps + 1, self._rank, self.group.device)
         self.optimizer.set_rate(factor)
         self._accumulate(rows)
-        result = self._apply(votes)
-        self.update_average()
-        return result
+        return self._apply(votes)
+
+    def begin(self) -> None:
+        """The weights are those that training starts from."""
 
     def update_average(self, now: bool = False) -> None:
         self.average.update(self.kit.steps, len(self.kit.recovery.rollbacks), now)
@@ -194,8 +206,16 @@ class Learner(Guard):
         """`verify`, with a batch that was good run again as well."""
         return self._verify(by_experiment=True)
 
+    def damage(self) -> str | None:
+        return self._damage()
+
+    def roll_back(self, step: int, evidence: str, target: Snapshot | None) -> None:
+        """On evidence that another process has found."""
+        with self._giving_up_well():
+            self.kit.take_notes(self.kit.recovery.roll_back(step, evidence, target))
+
     def examples(self, pool: pa.Table, places: Members | None = None) -> Rows:
-        return Rows(pool, places, self.task, self.model, self.group, self._micro)
+        return Rows(pool, places, self.task, self.model, self.host.group, self._micro)
 
     @property
     def micro_batch(self) -> float:

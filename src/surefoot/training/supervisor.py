@@ -3,38 +3,67 @@
 import os
 import signal
 import tempfile
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from surefoot import machine
 from surefoot.data.cache import Cache
 from surefoot.data.entry import CacheDamaged
-from surefoot.errors import Stopped
+from surefoot.errors import GaveUp, Stopped, SurefootError
 from surefoot.events import Event, EventLog, Listener, event, incident, notice
 from surefoot.files import is_disk_full
+from surefoot.parallel.places import Place
 from surefoot.processes import Crew, Deferred, HelperLost, on_stop_signal
 from surefoot.tasks.registry import remember
 from surefoot.tasks.saved import damage_in
+from surefoot.training.briefing import brief, marked
 from surefoot.training.folder import FORMAT, RunFolder
+from surefoot.training.follower import follow
 from surefoot.training.inputs import Inputs, open_cache
 from surefoot.training.job import BUDGETS, Job, remarks, run_folder
+from surefoot.training.placing import given_place, placed
 from surefoot.training.restarts import Restarts
 from surefoot.training.resume import read_inputs, take_up
 from surefoot.training.settings import Settings
+from surefoot.training.staff import Staff
 
-_WORKER = Deferred("surefoot.training.worker", "train")
+_DISMISS = Deferred("surefoot.training.attendance", "dismiss")
 _LIMITS = (*BUDGETS, "train.patience")
 
 
 def train(given: Settings, fresh: bool, listener: Listener) -> dict[str, Any]:
     """Train or resume, and return the summary."""
-    supervisor = _Supervisor(given, fresh, listener)
+    place = given_place(given, fresh)
+    if place and place.rank:
+        return follow(given, place)
+    supervisor, ending = _Supervisor(given, fresh, listener, place), None
     try:
-        return supervisor.attempt()
-    except CacheDamaged as damage:
-        supervisor.emit(incident("cache-damaged", f"{damage} It was read again."))
-        return supervisor.attempt()
+        try:
+            return supervisor.attempt()
+        except CacheDamaged as damage:
+            if supervisor.has_met and place:  # the others have been told that the run has failed
+                raise
+            supervisor.emit(incident("cache-damaged", f"{damage} It was read again."))
+            return supervisor.attempt()
+    except Exception as error:
+        ending = error
+        raise
+    finally:
+        if place and not supervisor.has_met and not isinstance(ending, Stopped):
+            _dismiss(given, place, ending, listener)
+
+
+def _dismiss(given: Settings, place: Place, error: Exception | None, listener: Listener) -> None:
+    try:
+        with Crew(1) as crew:
+            next(crew.map(partial(_DISMISS, place, given.parallel), [error]))
+    except SurefootError as failure:
+        listener(
+            notice("others-not-told", f"Not every process knows that this one ends. {failure}")
+        )
 
 
 def _already_finished(folder: RunFolder, job: Job) -> dict[str, Any] | None:
@@ -54,8 +83,11 @@ class _Supervisor:
     _job: Job
     _quarantine: EventLog
 
-    def __init__(self, given: Settings, fresh: bool, listener: Listener) -> None:
-        self._given, self._fresh, self._listener = given, fresh, listener
+    def __init__(
+        self, given: Settings, fresh: bool, listener: Listener, place: Place | None
+    ) -> None:
+        self._given, self._fresh, self._listener, self._place = given, fresh, listener, place
+        self.has_met = False
         self._folder = RunFolder(run_folder(given))
         self._signals: list[int] = []
         self._totals: dict[str, Any] = {}
@@ -74,6 +106,7 @@ class _Supervisor:
             self._inputs.require_usable(given.guard.max_bad_fraction)
             with folder.locked():
                 self._job, damaged = take_up(folder, given, self._inputs, cache, self._fresh)
+                self._job = placed(self._job, given, self._place)
                 if not damaged and (summary := _already_finished(folder, self._job)):
                     message = f"{folder.path} is finished. Raise its budget to train further."
                     self._listener(notice("already-finished", message))
@@ -104,30 +137,33 @@ class _Supervisor:
 
     def _run_workers(self, damaged: dict[int, str]) -> dict[str, Any] | None:
         """None if one was lost, and they are to start again from the last checkpoint."""
-        parallel = self._job.settings.parallel
+        job, briefing = self._job, None
         try:
-            with (
-                tempfile.TemporaryDirectory(prefix="surefoot-") as scratch,
-                Crew(parallel.workers or 1, parallel.threads or 1) as crew,
-            ):
-                for rank in range(crew.size):
-                    crew.call(rank, _WORKER, self._job, rank, Path(scratch) / "meeting")
-                self._begin(self._await_ready(crew), damaged)
-                return self._follow(crew)
+            with ExitStack() as stack:
+                scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="surefoot-")))
+                if self._place:
+                    token = stack.enter_context(marked(self._folder.path))
+                    briefing = brief(self._given, job, self._inputs, self._fresh, token)
+                staff = stack.enter_context(Staff(job, scratch, briefing, self.emit))
+                staff.start()
+                self.has_met = True
+                self._begin(self._await_ready(staff), damaged)
+                return self._follow(staff)
         except HelperLost as loss:
             saved = 0 if self._fresh else max(self._folder.store.steps(), default=0)
-            self.emit(self._restarts.after(loss, self._job, saved, self._memory))
+            if self._place:  # only the launcher can start the others again
+                self.emit(incident("worker-lost", str(loss), step=saved))
+                where = f"step {saved:,}" if saved else "the start"
+                raise GaveUp(f"{loss} The same command goes on from {where}.") from loss
+            self.emit(self._restarts.after(loss, job, saved, self._memory))
             self._memory = 0
             return None
 
-    def _await_ready(self, crew: Crew) -> Event:
-        ready: list[Event] = []
-        while len(ready) < crew.size:
-            if self._signals:
-                raise Stopped(self._signals[0])  # there is nothing to save yet
-            if message := crew.receive(timeout=0.1):
-                ready.insert(len(ready) if message.member else 0, message.body)
-        return ready[0]
+    def _await_ready(self, staff: Staff) -> Event:
+        while not self._signals:
+            if message := staff.hear():
+                return message.body  # type: ignore[no-any-return]
+        raise Stopped(self._signals[0])  # there is nothing to save yet
 
     def _on_signal(self, number: int) -> None:
         if number == signal.SIGINT and number in self._signals:
@@ -160,6 +196,7 @@ class _Supervisor:
                 parameters=ready["parameters"],
                 device=ready["device"],
                 precision=settings.precision.dtype,
+                mode=settings.parallel.mode,
                 workers=settings.parallel.workers,
                 threads=settings.parallel.threads,
                 batch_size=settings.batch.size,
@@ -178,23 +215,19 @@ class _Supervisor:
         for remark in [*remarks(job, self._inputs), *ready["remarks"]]:
             self.emit(remark)
 
-    def _follow(self, crew: Crew) -> dict[str, Any]:
-        """Pass on the workers' events until all have ended. Returns rank 0's outcome."""
+    def _follow(self, staff: Staff) -> dict[str, Any]:
+        """Pass on rank 0's events until it has ended. Returns its outcome."""
         told = False
-        outcomes: dict[int, Any] = {}
-        crew.tell("proceed")
-        while len(outcomes) < crew.size:
+        staff.proceed(0)
+        while not (message := staff.hear()) or message.kind != "result":
+            if message:
+                self._hear(message.body, staff)
+                staff.mind(message.body)
             if self._signals and not told:
-                crew.tell("stop", self._signals[0])
+                staff.stop(self._signals[0])
                 self.emit(notice("stopping", "Saving a checkpoint, then stopping."))
                 told = True
-            message = crew.receive(timeout=0.1)
-            if message and message.kind == "result":
-                outcomes[message.member] = message.body
-            elif message:
-                self._hear(message.body, crew)
-        outcome: dict[str, Any] = outcomes[0]
-        return outcome
+        return message.body  # type: ignore[no-any-return]
 
     def _hear(self, entry: Event, crew: Crew) -> None:
         self._totals = entry.pop("totals", self._totals)

@@ -1,10 +1,18 @@
 """What runs in a worker process. This is where torch is first imported."""
 
 import math
+import tempfile
 from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from signal import SIGTERM
 from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
 
 from surefoot import allocation, machine
 from surefoot.data.corpus import Corpus
@@ -14,53 +22,105 @@ from surefoot.events import Event, event, ignore, notice
 from surefoot.guard.host import Diverged, OutOfRemedies
 from surefoot.guard.snapshots import InMemory
 from surefoot.parallel.group import Group
+from surefoot.parallel.meeting import Meeting
+from surefoot.parallel.watch import Verdict
 from surefoot.processes import Parent
 from surefoot.tasks.saved import SavedModel
 from surefoot.tensors import digest
 from surefoot.training import failures
+from surefoot.training.asynchronous import guest, server
+from surefoot.training.asynchronous.chief import ChiefLoop
+from surefoot.training.attendance import attending
 from surefoot.training.evaluation import Scorer, batches_of
 from surefoot.training.job import Job
+from surefoot.training.local import LocalLearner, LocalLoop
 from surefoot.training.loop import Loop
 from surefoot.training.preparation import prepare, set_up
 from surefoot.training.reconcile import reconcile
+from surefoot.training.state import State
 from surefoot.training.step import Learner
 
 _BATCHES_TO_REHEARSE = 4
 
 
-def train(job: Job, rank: int, meeting_place: Path) -> dict[str, Any] | None:
-    """Set up, wait for the supervisor's word, and train. Rank 0 returns the outcome."""
-    settings = job.settings
-    device = set_up(settings.device, rank)
-    group = Group.join(rank, settings.parallel.workers or 1, device, meeting_place)
+def train(job: Job, briefing: Any) -> dict[str, Any] | None:
+    """A process that rank 0's supervisor has started. Rank 0 returns the outcome."""
+    place = job.place
+    if place.size == 1:
+        return take_part(job, None)
+    with attending(place, job.settings.parallel, briefing) as meeting:
+        outcome = take_part(job, meeting)
+        if outcome and place.launcher:
+            stopped = outcome["reason"] == "signal"
+            meeting.watch.tell(Verdict(128 + (outcome["signal"] or SIGTERM) if stopped else 0))
+        return outcome
+
+
+def take_part(
+    job: Job, meeting: Meeting | None, begin: Callable[[], None] = lambda: None
+) -> dict[str, Any] | None:
+    """Set up, and train. `begin` makes another rank's first write, once all have a model."""
+    place = job.place
+    if meeting and place.is_server:
+        server.serve(meeting)
+    group = Group(device=set_up(job.settings.device, place.gpu))
+    if meeting and place.rank >= place.members:
+        guest.visit(job, meeting, group.device)
+    kind, loop_kind = Learner, Loop
+    if meeting and place.servers:
+        meeting.roll_call()
+        loop_kind = ChiefLoop
+    elif meeting:
+        group = meeting.group(group.device)
+        if job.settings.parallel.mode == "local":
+            kind, loop_kind = LocalLearner, LocalLoop
     emit = Parent.send if group.leads else ignore
-    learner, state, saver, remarks = prepare(job, group, emit)
+    learner, state, saver, remarks = prepare(job, group, emit, kind)
 
     # Nothing has been written so far, so a model that cannot be built damages no run.
+    if group.leads:
+        Parent.send(_ready(job, learner, state, remarks))
+        Parent.wait()
+    group.gather(None)
+    if not group.leads:
+        begin()
+        Parent.send("training")
+
+    loop = loop_kind(job, learner, state, saver, emit, lambda: bool(Parent.stop_signal))
+    reconcile(loop)
+    if meeting:
+        meeting.watch.patience = meeting.timeout
+        loop.open(meeting)
+    return _run(loop)
+
+
+def _ready(job: Job, learner: Learner, state: State, remarks: list[Event]) -> Event:
     problems = [job.train.problem("train", row, *why) for row, why in learner.left_out().items()]
     problems += [job.dev.problem("dev", *one) for one in state.unscored]
     about = {
         "parameters": sum(parameter.numel() for parameter in learner.model.parameters()),
-        "device": device.type,
+        "device": learner.group.device.type,
         "micro_batch": learner.micro_batch,
         "remarks": remarks + _remarks(job, learner),
     }
-    Parent.send(event("ready", **about, totals=state.totals(), problems=problems))
-    Parent.wait()
+    return event("ready", **about, totals=state.totals(), problems=problems)
 
-    loop = Loop(job, learner, state, saver, emit, lambda: bool(Parent.stop_signal))
-    reconcile(loop)
+
+def _run(loop: Loop) -> dict[str, Any] | None:
     try:
         loop.run()
-        outcome = {"weights_sha256": digest(learner.model.state_dict()), "dev": _final_scores(loop)}
+        weights = loop.learner.model.state_dict()
+        outcome = {"weights_sha256": digest(weights), "dev": _final_scores(loop)}
     except OutOfRemedies as error:
-        if not group.leads:
-            return None  # rank 0 reports it, once it has saved
-        raise OutOfRemedies(_give_up(loop, error)) from error
+        diagnosis = _give_up(loop, error)
+        if not loop.group.leads:
+            return None  # rank 0 reports it
+        raise OutOfRemedies(diagnosis) from error
     finally:
-        saver.wait()  # a bug in the task must not cut a save short
-    outcome |= {"reason": "signal" if loop.stopping else loop.reason_to_end()}
-    return state.totals() | outcome | {"signal": Parent.stop_signal}
+        loop.saver.wait()  # a bug in the task must not cut a save short
+    signal = max(loop.group.gather(Parent.stop_signal))  # and every copy is complete by now
+    outcome |= {"reason": "signal" if loop.stopping else loop.reason_to_end(), "signal": signal}
+    return loop.state.totals() | outcome if loop.group.leads else None
 
 
 def rehearse(job: Job) -> tuple[list[Event], str | None]:
@@ -136,5 +196,23 @@ def _final_scores(loop: Loop) -> dict[str, Any] | None:
         for parameter in model.parameters():  # so that two models are never held at once
             parameter.data = parameter.new_empty(0)
         allocation.trim()
-        model = loop.saver.best_model.load().to(loop.group.device)
+        model = _best_model(loop).to(loop.group.device)
     return loop.score(loop.task, model, job.dev)
+
+
+def _best_model(loop: Loop) -> nn.Module:
+    """A rank that does not see the run folder is sent the model's files."""
+    saved, group = loop.saver.best_model, loop.group
+    if all(group.gather(loop.job.sees_folder)):
+        return saved.load()
+    paths = [path for path in saved.folder.rglob("*") if path.is_file()] if group.leads else []
+    files = {str(path.relative_to(saved.folder)): np.fromfile(path, np.uint8) for path in paths}
+    _, received = group.from_leader(None, {n: torch.from_numpy(c) for n, c in files.items()})
+    if loop.job.sees_folder:
+        return saved.load()
+    with tempfile.TemporaryDirectory(prefix="surefoot-") as scratch:
+        for name in list(received):
+            path = Path(scratch, *(part for part in Path(name).parts if part not in ("/", "..")))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            received.pop(name).numpy().tofile(path)
+        return replace(saved, folder=Path(scratch)).load()

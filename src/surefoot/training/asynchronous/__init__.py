@@ -1,0 +1,1 @@
+"""`parallel.mode: async`: a chief hands out steps, and workers push gradients to servers."""

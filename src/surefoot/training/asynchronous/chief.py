@@ -1,0 +1,217 @@
+"""The chief's loop. It trains nothing: it hands out steps, and evaluates, saves and rolls back.
+
+A thread serves each worker. Whatever touches the model or the state is passed to the main thread.
+"""
+
+import math
+import queue
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surefoot.events import Event, incident, notice
+from surefoot.guard.host import Diverged, OutOfRemedies
+from surefoot.guard.scaling import Scale
+from surefoot.parallel.links import Link, answer_calls
+from surefoot.parallel.meeting import Meeting
+from surefoot.quantities import as_seconds
+from surefoot.training.asynchronous.desk import Desk
+from surefoot.training.asynchronous.shards import Shards
+from surefoot.training.lessons import Lessons, learn
+from surefoot.training.loop import Loop
+from surefoot.training.turns import Done, Turn
+
+_POLL, _PING = 0.2, 1.0
+
+
+@dataclass(eq=False)
+class _Guest:
+    rank: int
+    name: str
+
+
+class ChiefLoop(Loop):
+    def open(self, meeting: Meeting) -> None:
+        learner, parallel = self.learner, self.settings.parallel
+        self._timeout, self._join_timeout = meeting.timeout, as_seconds(parallel.join_timeout)
+        self._desk = Desk[Turn, Done](self._turns, self.state.step, parallel.max_staleness)
+        self._shards = Shards(meeting, learner.optimizer, self.settings)
+        self._chores = queue.SimpleQueue[Callable[[], None]]()
+        self._era, self._settled, self._scheduled = -1, True, dict[str, float]()
+        self._staffed_at = self._pinged_at = time.monotonic()
+        self._welcome = {"spec": self.saver.best_model.spec, "guard": learner.state_dict()}
+        self._known = len(learner.left_out())
+        learner.kit.recovery.history.cover(learner.kit.runner.parameters)
+        answer_calls(meeting, self._serve, lambda error: self._chores.put(partial(_raise, error)))
+
+    def _advance(self) -> None:
+        """Until something is due. Then the steps under way finish, and the weights come here."""
+        desk, self._staffed_at = self._desk, time.monotonic()
+        self._publish()
+        desk.set_open(True)
+        try:
+            while not (self.stopping or self.state.evaluation_due or self.saver.is_due()):
+                self._attend()
+            desk.set_open(False)
+            while desk.unfinished and (desk.is_staffed or not self.stopping):
+                self._attend()
+        except Diverged:  # the model here has been taken back to its last good weights
+            raise
+        except OutOfRemedies:
+            desk.set_open(False)
+            self._shards.fetch(self.state.step)
+            if self.learner.damage():
+                self.learner.kit.restore_newest(self.state.step)
+            raise
+        self._do_chores()
+        self._shards.fetch(self.state.step)
+        self._report(self._scheduled)
+        if desk.unfinished:
+            message = (
+                f"No worker is left to finish step {self.state.step + 1:,}. A resume starts there, "
+                f"and may train on up to {desk.unfinished} batches a second time."
+            )
+            self.emit(notice("steps-unfinished", message))
+
+    def _attend(self) -> None:
+        with suppress(queue.Empty):
+            self._chores.get(timeout=_POLL)()
+        self._do_chores()
+        kit = self.learner.kit
+        for turn, done in self._desk.collect():
+            self._arrive(turn, [done], self._elapsed())
+            kit.steps = turn.step
+            self.learner.optimizer.set_rate(turn.factor)
+            if done.applied:
+                kit.recovery.trend.record(done.loss, done.grad_norm, done.weight)
+            self._keep_up()
+            if not self.state.evaluation_due:
+                self._report(self._scheduled)
+        self.stopping |= self.stop_requested()
+        if time.monotonic() - self._pinged_at > _PING:
+            self.stopping |= self._shards.ping(self.state.step)
+            self._pinged_at = time.monotonic()
+        self._count_heads()
+
+    def _do_chores(self) -> None:
+        for _ in range(self._chores.qsize()):
+            self._chores.get()()
+
+    def _count_heads(self) -> None:
+        for guest in self._desk.overdue(self._timeout):
+            assert isinstance(guest, _Guest)
+            self._desk.leave(guest)
+            message = (
+                f"{guest.name} has been silent for {self._timeout:g} s: it is frozen, hung or cut "
+                "off. Its step goes to the others."
+            )
+            self.emit(incident("worker-silent", message, step=self.state.step, rank=guest.rank))
+        if self._desk.is_staffed:
+            self._staffed_at = time.monotonic()
+            return
+        self._clock = time.perf_counter() - self.state.seconds  # waiting is not training
+        if time.monotonic() - self._staffed_at > self._join_timeout:
+            raise OutOfRemedies(
+                f"There has been no worker for {self._join_timeout:g} s (parallel.join_timeout). "
+                "See why they ended or cannot connect, and start the run again."
+            )
+
+    def _keep_up(self) -> None:
+        """Read the weights as they pass, for the running average and for rollbacks."""
+        learner, kit, step = self.learner, self.learner.kit, self.state.step
+        calm = self._settled and kit.recovery.trend.settled
+        snapshot = calm and kit.recovery.history.due(step + 1)
+        if snapshot or learner.average.is_due(step):
+            self._shards.pull()
+            if learner.damage():
+                return
+            learner.update_average()
+            if snapshot:
+                self._snapshot()
+
+    def _snapshot(self) -> None:
+        kit = self.learner.kit
+        kit.recovery.snapshot(self.state.step + 1, float(kit.weight_norm()), kit.notes())
+
+    def _publish(self) -> None:
+        """At the start and after a rollback, the weights here are the ones that count."""
+        recovery = self.learner.kit.recovery
+        if self._era != len(recovery.rollbacks):
+            self._shards.load(len(recovery.rollbacks))
+            self._era, self._settled = len(recovery.rollbacks), True
+        if not recovery.history.newest and not self.learner.damage():
+            self._snapshot()
+
+    def _hear(self, guest: _Guest, turn: Turn, report: Any, buffers: dict[str, Tensor]) -> None:
+        kit, current = self.learner.kit, report["era"] == self._era
+        learn(self.learner, report["lessons"])
+        self._relay(guest.rank, turn, report["said"])
+        if "failure" in report and current:
+            self._watch(turn)
+            self._failures.giving_up(report["failure"])
+            raise OutOfRemedies(f"{guest.name}. {report['failure']}")
+        if "diverged" in report and current:
+            self._roll_back(turn, *report["diverged"])
+        elif report["done"] and current:
+            self._settled, self._scheduled = report["settled"], report["scheduled"]
+            kit.scale = Scale(**report["scale"])
+            with torch.no_grad():
+                for name, buffer in buffers.items():
+                    self.learner.model.get_buffer(name).copy_(buffer)
+
+    def _roll_back(self, turn: Turn, evidence: str, before: int | None) -> None:
+        """`before` is a step at which the worker knows that the weights were better."""
+        usable = self.learner.kit.recovery.history.usable()
+        early = [snapshot for snapshot in usable if snapshot.step <= (before or math.inf)]
+        self._watch(turn)
+        self.learner.optimizer.set_rate(turn.factor)
+        self.learner.roll_back(turn.step, evidence, next(iter(early[-1:] or usable), None))
+        self._publish()
+
+    def _serve(self, link: Link) -> None:
+        """In a thread of its own, for as long as one worker stays."""
+        guest = _Guest(**link.receive()[0])
+        model = self.learner.model.state_dict(keep_vars=True)
+        fixed = {n: t for n, t in model.items() if isinstance(t, Tensor) and not t.requires_grad}
+        link.send(self._welcome, fixed)
+        report, _ = link.receive()
+        self._say(notice("worker-joined", f"{guest.name} has joined.", rank=guest.rank))
+        farewell = "is gone: it has died, or is cut off"
+        try:
+            self._hand_out_steps(link, guest, report)
+            farewell = "was asked to stop"
+        finally:
+            if self._desk.leave(guest):
+                message = f"{guest.name} {farewell}. The others go on."
+                self._say(incident("worker-left", message, step=self.state.step, rank=guest.rank))
+
+    def _hand_out_steps(self, link: Link, guest: _Guest, report: Any) -> None:
+        desk, lessons, era = self._desk, Lessons(self.learner, self._known), None
+        while not report["leaving"]:
+            if not (turn := desk.take(guest, min(_PING, self._timeout / 4))):
+                report, _ = link.ask(None)
+                continue
+            ticket: dict[str, Any] = {"era": self._era, "staleness": desk.staleness}
+            ticket |= {key: getattr(turn, key) for key in ("step", "position", "factor", "moment")}
+            if era != ticket["era"]:
+                era, ticket["trend"] = ticket["era"], asdict(self.learner.kit.recovery.trend)
+            report, buffers = link.ask(ticket | {"lessons": lessons.tell()})
+            self._chores.put(partial(self._hear, guest, turn, report, buffers))
+            if "diverged" in report or "failure" in report:
+                time.sleep(_POLL)  # or it would meet the same weights again
+            desk.hand_in(guest, turn.step, Done(*report["done"]) if report["done"] else None)
+            self._chores.put(lambda: None)  # wakes the main thread
+        link.send(None)
+
+    def _say(self, entry: Event) -> None:
+        self._chores.put(partial(self.emit, entry))
+
+
+def _raise(error: Exception) -> None:
+    raise error

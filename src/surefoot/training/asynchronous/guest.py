@@ -1,0 +1,132 @@
+"""A worker of `async`. It takes whole steps on its own, and may come and go."""
+
+from dataclasses import asdict, replace
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from surefoot.data.plan import Position
+from surefoot.errors import Stopped
+from surefoot.events import Event
+from surefoot.guard.history import Snapshot
+from surefoot.guard.host import OutOfRemedies
+from surefoot.guard.recovery import Recovery
+from surefoot.guard.trend import Trend
+from surefoot.parallel.group import Group
+from surefoot.parallel.links import dial
+from surefoot.parallel.meeting import Meeting
+from surefoot.processes import Parent
+from surefoot.tasks.base import Moment
+from surefoot.training.asynchronous.shards import Shards
+from surefoot.training.attendance import who
+from surefoot.training.job import Job
+from surefoot.training.lessons import Lessons, learn
+from surefoot.training.optimizer import Optimizer
+from surefoot.training.preparation import fit_to_machine, rebuild
+from surefoot.training.scaled_adam import State
+from surefoot.training.step import Learner
+from surefoot.training.turns import Done
+
+
+def visit(job: Job, meeting: Meeting, device: torch.device) -> NoReturn:
+    place, chief = job.place, dial(meeting, 0)
+    welcome, fixed = chief.ask({"rank": place.rank, "name": who(place)})
+    guest = _Guest(job, meeting, device, welcome, fixed)
+    meeting.watch.patience = meeting.timeout
+    Parent.send("training")
+    report, buffers = dict[str, Any](), dict[str, Tensor]()
+    while True:
+        # One command's workers are all signalled together, and help the chief to finish first.
+        leaving = Parent.stop_signal if place.launcher else 0
+        ticket, _ = chief.ask(report | {"leaving": leaving}, buffers)
+        if leaving:
+            raise Stopped(leaving)
+        report, buffers = (guest.work(ticket), guest.changed_buffers()) if ticket else ({}, {})
+
+
+class _Pusher(Optimizer):
+    """Its state is on the servers."""
+
+    shards: Shards
+    ticket: dict[str, Any]
+    refused = False
+
+    def step(self) -> None:
+        rates = [group["lr"] for group in self.param_groups]
+        self.refused = not self.shards.push(self.ticket["step"], self.ticket["staleness"], rates)
+        for parameter in self.named.values():
+            parameter.grad = None
+
+    def _new_state(self, dense: list[Tensor], sparse: list[Tensor]) -> dict[Tensor, State]:
+        return {}
+
+
+class _Diverging(Exception):
+    """The evidence, and a step at which the weights were better."""
+
+
+class _Reporting(Recovery):
+    """The weights belong to all, so only the chief rolls them back."""
+
+    def roll_back(self, step: int, evidence: str, target: Snapshot | None = None) -> NoReturn:
+        raise _Diverging(evidence, target.step if target else None)
+
+
+class _GuestLearner(Learner):
+    _optimizer_kind, _recovery_kind = _Pusher, _Reporting
+    optimizer: _Pusher
+
+
+class _Guest:
+    def __init__(
+        self, job: Job, meeting: Meeting, device: torch.device, welcome: Any, fixed: Any
+    ) -> None:
+        job = replace(job, settings=job.settings.updated({"train.average": 0}))
+        task, spec = job.settings.recipe.create(), welcome["spec"]
+        model = rebuild(job, spec).to(device)
+        task.adapt(model, spec, job.train, job.settings.precision.dtype)
+        model.load_state_dict(fixed, strict=False)
+        self._learner = learner = _GuestLearner(job, model, Group(device=device))
+        learner.load_state_dict(welcome["guard"])
+        self._shards = learner.optimizer.shards = Shards(meeting, learner.optimizer, job.settings)
+        self._shards.pull()
+        fit_to_machine(job, learner)
+        self._seek, self._lessons = job.plan().seeker(), Lessons(learner)
+        self._buffers = {name: b.clone() for name, b in model.named_buffers() if name in fixed}
+
+    def work(self, ticket: dict[str, Any]) -> dict[str, Any]:
+        """Returns the report. Without `done`, the step goes back to the desk."""
+        learner, kit, said = self._learner, self._learner.kit, list[Event]()
+        learn(learner, ticket["lessons"])
+        if "trend" in ticket:  # what it knew was of weights that have been rolled back
+            kit.recovery.trend, kit.recovery.canary = Trend(**ticket["trend"]), None
+            kit.recovery.history.forget()
+        report = {"era": ticket["era"], "done": None, "said": said}
+        learner.host.listener = said.append
+        try:
+            if self._shards.pull() == {ticket["era"]}:
+                report |= self._step(ticket)
+        except _Diverging as news:
+            report["diverged"] = news.args
+        except OutOfRemedies as error:
+            report["failure"] = str(error)
+        if any("back_to" in entry for entry in said):
+            self._shards.forget()
+        return report | {"lessons": self._lessons.tell()}
+
+    def changed_buffers(self) -> dict[str, Tensor]:
+        now = {name: self._learner.model.get_buffer(name) for name in self._buffers}
+        changed = {name: b.clone() for name, b in now.items() if not b.equal(self._buffers[name])}
+        self._buffers |= changed
+        return changed
+
+    def _step(self, ticket: dict[str, Any]) -> dict[str, Any]:
+        learner, kit, pusher = self._learner, self._learner.kit, self._learner.optimizer
+        kit.steps, pusher.ticket, pusher.refused = ticket["step"] - 1, ticket, False
+        scheduled = learner.task.before_step(learner.model, Moment(*ticket["moment"]))
+        rows = learner.examples(*self._seek(Position(*ticket["position"])))
+        outcome, _ = learner.train_on(rows, ticket["factor"], [])
+        done = None if pusher.refused else Done.of(outcome, rows)
+        about = {"settled": kit.recovery.trend.settled, "scale": asdict(kit.scale)}
+        return {"done": done, "scheduled": scheduled, **about}

@@ -1,0 +1,92 @@
+"""A process that a launcher or a role has made one of the others. It runs in a helper."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from surefoot.errors import InputError
+from surefoot.events import ignore
+from surefoot.parallel.places import Place
+from surefoot.tasks.registry import Reading
+from surefoot.training import briefing as agreeing
+from surefoot.training import worker
+from surefoot.training.asynchronous import server
+from surefoot.training.attendance import attending, await_verdict, who
+from surefoot.training.briefing import Briefing
+from surefoot.training.folder import RunFolder
+from surefoot.training.inputs import Inputs, open_cache
+from surefoot.training.job import Job, make_job, run_folder
+from surefoot.training.placing import placed
+from surefoot.training.settings import Settings
+from surefoot.training.warm_start import earlier_model
+
+
+def follow(given: Settings, place: Place) -> None:
+    with attending(place, given.parallel) as meeting:
+        briefing, name = meeting.briefing, who(place)
+        if "verdict" in briefing:
+            meeting.roll_call()
+            await_verdict()
+        agreeing.require_same_settings(briefing, given, name)
+        if place.is_server:
+            server.serve(meeting)
+        folder = RunFolder(run_folder(given))
+        with open_cache(given, ignore) as cache:
+            inputs = Inputs.of_run(given, cache, lambda _: _reading(given, folder, briefing))
+            agreeing.require_same_data(briefing, inputs, name)
+            job = placed(make_job(given, inputs, cache, briefing["settings"]), given, place)
+            agreeing.require_same_batches(briefing, job, name)
+            sees = agreeing.is_marked(folder.path, briefing)
+            job = replace(job, resume_from=briefing["resume_from"], sees_folder=sees)
+            with _own_copy(job, folder, briefing) as job:
+
+                def begin() -> None:
+                    if job.keeps_copy:
+                        _catch_up(folder, briefing)
+                        folder.begin(given, job.settings, inputs, [])
+
+                worker.take_part(job, meeting, begin)
+                await_verdict()
+
+
+def _reading(given: Settings, folder: RunFolder, briefing: Briefing) -> Reading:
+    model: Path | None = folder.model
+    if briefing["resume_from"] is None:
+        model = earlier.folder if (earlier := earlier_model(given)) else None
+    return Reading(
+        given.recipe, briefing["vocabulary"], model if model and model.exists() else None
+    )
+
+
+@contextmanager
+def _own_copy(job: Job, folder: RunFolder, briefing: Briefing) -> Iterator[Job]:
+    """A machine that does not see rank 0's folder keeps one too, so that it could be rank 0."""
+    place = job.place
+    if job.sees_folder or place.local_rank or place.servers:
+        yield job
+        return
+    folder.check_usable()
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(folder.locked())
+        except InputError:  # another machine shares this folder, and writes it
+            yield job
+            return
+        steps, start = [] if briefing["fresh"] else folder.store.steps(), job.resume_from
+        if max(steps, default=0) > (start or 0) and start not in steps:
+            raise InputError(
+                f"{who(place)} has step {steps[-1]:,} in {folder.path}, and rank 0 would start "
+                f"from step {start or 0:,}. Copy that folder to rank 0's machine, make this one "
+                "rank 0, or start over with --fresh."
+            )
+        yield replace(job, keeps_copy=True)
+
+
+def _catch_up(folder: RunFolder, briefing: Briefing) -> None:
+    """A save that rank 0 did not finish is about to be trained over."""
+    if briefing["fresh"]:
+        folder.set_aside()
+    for saved in folder.store.saved():
+        if saved.step > (briefing["resume_from"] or 0):
+            folder.store.remove(saved)
