@@ -6,11 +6,13 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+import hosts
 import saving
 import speaking
 import surefoot
 import toy
-from helpers import address_rows, write_jsonl
+from cluster import Cluster
+from helpers import address_rows, flags, write_jsonl
 from surefoot.tasks.seq2seq.sentences import pairs
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -92,3 +94,14 @@ def small_disk(tmp_path):
     if not shutil.which("unshare") or subprocess.run(probe, capture_output=True).returncode:
         pytest.skip("this user cannot mount a file system in a namespace of its own")
     return lambda size: saving.small_disk(tmp_path / "disk", size)
+
+
+@pytest.fixture
+def cluster(tmp_path, line):
+    """Runs `toy:Noted` on up to five hosts. A lost process is noticed within five seconds."""
+    if not hosts.available():
+        pytest.skip("this user cannot make network namespaces, or iproute2 is missing")
+    quick = {"parallel.timeout": "5s", "parallel.threads": 1, "parallel.local_steps": 5}
+    arguments = [*line, "--task", "toy:Noted", *flags(quick)]
+    with hosts.Hosts(5, tmp_path) as machines, Cluster(tmp_path, arguments, machines) as made:
+        yield made

@@ -131,3 +131,11 @@ def test_a_checkpoint_restores_weights_moments_and_noise_on_the_gpu(tmp_path):
         expected = step()
         store.restore(**state)
     assert torch.equal(step(), expected)
+
+
+def test_an_async_worker_on_the_gpu_trains_with_servers_on_the_cpu(corpus, tmp_path):
+    settings = {"device": "cuda", "parallel.mode": "async", "parallel.compression": "fp16"}
+    settings |= {"parallel.servers": 2, "train.steps": 200}
+    data = {"train": corpus / "train.jsonl", "dev": corpus / "dev.jsonl"}
+    summary = surefoot.train(**data, out=tmp_path, workers=1, settings=settings, quiet=True)
+    assert summary["dev"]["f1"] > 90 and not summary["incidents"]

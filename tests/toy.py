@@ -1,6 +1,8 @@
 """A regression task with faults to order, for testing the engine without a real model."""
 
+import json
 import time
+from contextlib import suppress
 
 import torch
 from torch import nn
@@ -46,3 +48,35 @@ class Line(surefoot.Task):
 
 def not_a_task():
     return 3
+
+
+class Noted(Line):
+    """It appends the rows of each training pass to `notes`, and can hang once, at step `hang`."""
+
+    def __init__(self, notes: str = "", hang: int = -1, pause: float = 0):
+        super().__init__(pause=pause)
+        self.notes, self.hang = notes, hang
+
+    def build(self, spec):
+        return nn.Sequential(nn.Linear(1, 4), nn.Tanh(), nn.Linear(4, 1))
+
+    def before_step(self, model, moment):
+        model.step = moment.steps + 1
+        if model.step == self.hang:
+            with suppress(FileExistsError), open(f"{self.notes}.hung", "x"):
+                time.sleep(3600)
+        return {}
+
+    def loss(self, model, batch):
+        if self.notes and model.training and hasattr(model, "step"):
+            with open(self.notes, "a") as file:
+                file.write(json.dumps([model.step, batch[0][:, 0].tolist()]) + "\n")
+        return super().loss(model, batch)
+
+
+def noted_batches(path):
+    """The rows of each step, over all workers."""
+    batches = {}
+    for step, rows in map(json.loads, path.read_text().splitlines()):
+        batches[step] = sorted([*batches.get(step, ()), *rows])
+    return batches
