@@ -24,6 +24,8 @@ class Cluster:
     def __init__(self, folder, arguments, hosts=None):
         self.folder, self.arguments, self.hosts = folder, list(arguments), hosts
         self.run, self.commands, self._numbers = folder / "run", [], count()
+        self.environment, self.environments = {}, {}
+        """For all commands, and for those on each host."""
 
     def __enter__(self):
         return self
@@ -37,6 +39,7 @@ class Cluster:
     def start(self, *more, host=None, launcher=SUREFOOT, environment=()):
         paths = [str(ROOT / name) for name in ("src", "tests", "benchmarks")]
         variables = os.environ | {"PYTHONPATH": os.pathsep.join(paths)} | dict(environment)
+        variables |= self.environment | self.environments.get(host, {})
         line = [*(() if host is None else self.hosts.on(host)), *launcher, *self.arguments, *more]
         log = self.folder / f"command-{next(self._numbers)}.log"
         with log.open("w") as out:

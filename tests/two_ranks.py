@@ -10,7 +10,10 @@ from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import loops
+from surefoot.parallel.gradients import Exchange
+from surefoot.parallel.group import Group
 from surefoot.parallel.places import Place
+from surefoot.tensors import digest
 
 FAULTY = 20  # in rank 1's half
 
@@ -95,3 +98,30 @@ def plant(fault, loop, model, hungry):
         loop.optimizer.register_step_post_hook(run_short)
     hungry.megabytes = 200 * fault.startswith("memory")
     return loops.address_space(1000) if "memory" in fault or fault == "too-large" else nullcontext()
+
+
+def exchange(rank, compression, size):
+    """Each rank's gradient is its own inputs times `size`, so the true sum is known."""
+    torch.manual_seed(0)
+    table, dense = nn.Embedding(9, 4, sparse=True), [torch.ones(700_000) for _ in range(4)]
+    parameters = [*(one.requires_grad_() for one in dense), table.weight]
+    inputs, rows = size * torch.randn(2, 4, 700_000), torch.tensor([[1, 2], [2, 5]])
+    calls = []
+    group = Group(rank, 2, on_call=lambda: calls.append(1))
+    sums = Exchange(group, {id(table.weight)}, compression)
+    sums.cover(parameters)
+    loss = sum(p @ x for p, x in zip(dense, inputs[rank], strict=True))
+    with sums.overlapping(1.0):
+        (loss + size * table(rows[rank]).sum()).backward()
+    early = len(calls)
+    sums.finish([])
+    found = [p.grad.to_dense() for p in parameters]
+    wanted = [*inputs.sum(0), size * rows.flatten().bincount(minlength=9)[:, None].expand(9, 4)]
+    return {
+        "errors": [
+            float((a - b).abs().max() / b.abs().max()) for a, b in zip(found, wanted, strict=True)
+        ],
+        "digest": digest(dict(zip("abcde", found, strict=True))),
+        "finite": any(bool(one.isfinite().all()) for one in found),
+        "sent_during_backward": early,
+    }

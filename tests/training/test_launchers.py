@@ -10,7 +10,7 @@ import torch
 
 import toy
 from cluster import said, strike, strike_at_home
-from helpers import events, flags, write_jsonl
+from helpers import cli, events, flags, write_jsonl
 from surefoot.checkpoints.store import Store
 
 SGD = flags({"optim.name": "sgd", "train.steps": 20})
@@ -116,3 +116,11 @@ def test_on_one_machine_everything_listens_on_loopback(cluster, mode):
     table = f"/proc/{command.pid}/net/tcp"  # of its namespace, in which nothing else runs
     rows = [row.split() for n in ("", "6") for row in Path(table + n).read_text().splitlines()[1:]]
     assert {row[1].split(":")[0] for row in rows if row[3] == "0A"} == {"0100007F"}
+
+
+def test_summed_gradients_are_the_mean_times_the_batch(line, tmp_path):
+    plain = [*line, "--task", "toy:Noted", *SGD, "--set", "optim.clip_norm=0"]
+    cli(*plain, "--workers", 1)
+    summed = flags({"optim.reduce": "sum", "optim.lr": 0.005})
+    cli(*plain, *summed, "--workers", 2, "--out", tmp_path / "sum")
+    torch.testing.assert_close(weights(tmp_path / "sum"), weights(tmp_path / "run"))

@@ -1,0 +1,59 @@
+import pytest
+
+from surefoot import InputError
+from surefoot.parallel.places import launched
+from surefoot.training.config import read_settings
+from surefoot.training.placing import given_place
+
+SLURM = {
+    "SLURM_STEP_NUM_TASKS": "7",
+    "SLURM_PROCID": "6",
+    "SLURM_LOCALID": "0",
+    "SLURM_NODEID": "3",
+    "SLURM_STEP_TASKS_PER_NODE": "2(x3),1",
+    "SLURM_STEP_NODELIST": "gpu[03-05],cpu1",
+    "SLURM_JOB_ID": "41",
+}
+MPI = {"OMPI_COMM_WORLD_SIZE": "4", "OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_LOCAL_SIZE": "2"}
+
+
+def test_slurm_gives_the_place_and_a_port_for_each_job():
+    place = launched(None, SLURM)
+    assert (place.rank, place.size, place.local_size, place.host) == (6, 7, 1, "gpu03")
+    assert place.port == launched(None, SLURM | {"SLURM_PROCID": "0"}).port
+    assert place.port != launched(None, SLURM | {"SLURM_JOB_ID": "42"}).port
+
+
+def test_the_innermost_launcher_counts():
+    place = launched(None, SLURM | {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "a"})
+    assert (place.launcher, place.size, place.host) == ("torchrun", 2, "a")
+    assert launched(None, SLURM | {"RANK": "0", "WORLD_SIZE": "1"}) is None
+
+
+@pytest.mark.parametrize("more", [{"SLURM_PTY_PORT": "1"}, {"SLURM_STEP_NUM_TASKS": "1"}])
+def test_a_shell_or_a_single_task_starts_its_own_workers(more):
+    assert launched(None, SLURM | more) is None
+
+
+def test_mpirun_needs_an_address_only_across_machines():
+    assert launched(None, MPI | {"OMPI_COMM_WORLD_LOCAL_SIZE": "4"}).host == "127.0.0.1"
+    assert launched("node1:7", MPI).port == 7
+    with pytest.raises(InputError, match=r"parallel\.address"):
+        launched(None, MPI)
+
+
+@pytest.mark.parametrize(
+    "settings, fresh, said",
+    [
+        ({"parallel.workers": 3}, False, "has started 2 workers"),
+        ({"parallel.mode": "async"}, False, "start at least 3"),
+        ({}, True, "may run this line again"),
+        ({"parallel.role": "worker"}, False, "needs parallel.mode=async"),
+    ],
+)
+def test_a_line_that_does_not_fit_its_launcher_is_refused(monkeypatch, settings, fresh, said):
+    given = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "a", "TORCHELASTIC_MAX_RESTARTS": "1"}
+    for name, value in given.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(InputError, match=said):
+        given_place(read_settings(None, settings), fresh)
