@@ -59,6 +59,10 @@ class HelperLost(GaveUp):
         return f"{self.cause}.{advice}"
 
 
+class PeerLost(HelperLost):
+    """The helper is well, and reports that a process it needs is not."""
+
+
 @dataclass(frozen=True)
 class Deferred:
     """A function that only the helper imports, so that the parent is spared its dependencies."""

@@ -52,8 +52,15 @@ def test_mpirun_needs_an_address_only_across_machines():
     ],
 )
 def test_a_line_that_does_not_fit_its_launcher_is_refused(monkeypatch, settings, fresh, said):
-    given = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "a", "TORCHELASTIC_MAX_RESTARTS": "1"}
+    given = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "a", "TORCHELASTIC_RUN_ID": "1"}
     for name, value in given.items():
         monkeypatch.setenv(name, value)
     with pytest.raises(InputError, match=said):
         given_place(read_settings(None, settings), fresh)
+
+
+def test_a_task_that_was_given_one_gpu_takes_that(monkeypatch):
+    place = launched(None, SLURM | {"SLURM_LOCALID": "1"})
+    for visible, gpu in ("5", 0), ("4,5", 1):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+        assert place.gpu == gpu

@@ -64,3 +64,10 @@ def test_weights_are_divided_evenly_and_keep_their_order():
     named = {name: torch.zeros(size) for name, size in zip("abcd", (1, 5, 3, 1), strict=True)}
     assert divide(named, 2) == [["b"], ["a", "c", "d"]]
     assert divide(named, 5)[-1] == []
+
+
+def test_a_worker_that_stops_asking_is_overdue_even_without_a_step():
+    desk = desk_of(5)
+    desk.set_open(False)
+    assert desk.take("idle", 0) is None
+    assert desk.overdue(-1) == ["idle"] and desk.overdue(60) == []

@@ -59,10 +59,18 @@ def test_stopped_on_three_hosts_it_resumes_on_two_with_no_shared_folder(cluster,
         assert len({x for step in range(20) for x in batches[20 * epoch + step + 1]}) == 200
     torch.testing.assert_close(weights(outs[0]), weights(outs[1]), atol=0, rtol=0)
 
-    behind = [cluster.rank(0, 2, *noting("notes"), "--out", tmp_path / "empty")]
-    behind.append(cluster.rank(1, 2, *noting("notes"), "--out", outs[1]))
-    cluster.finish(*behind, status=2)
-    assert "host1 has step 60" in said(behind[0]) and Store(outs[1] / "checkpoints").at(60)
+    cluster.run, further = tmp_path / "run", flags({"train.epochs": 4, "train.patience": 1})
+    back = [
+        cluster.rank(n, 2, *noting("notes"), *further, "--out", out)
+        for n, out in enumerate((cluster.run, outs[1]))
+    ]
+    assert cluster.finish(*back)["steps"] > 60  # the first machine is back, with a stale folder
+    assert toy.noted_batches(tmp_path / "notes").items() > batches.items()
+    assert "Worker 1's copy" in said(back[0])
+
+    other = cluster.rank(0, 2, "--set", "seed=1", "--out", tmp_path / "other")
+    cluster.finish(other, cluster.rank(1, 2, "--set", "seed=1", "--out", outs[1]), status=2)
+    assert "host1 has another run" in said(other)
 
 
 def test_a_rank_with_other_settings_or_data_is_refused_by_name_on_all(cluster, tmp_path):
@@ -105,7 +113,7 @@ def test_on_one_machine_a_frozen_or_hung_worker_is_named_and_the_run_goes_on(clu
     cluster.arguments += [*SLOW, *flags({"options.hang": 75, "options.notes": tmp_path / "notes"})]
     found = strike_at_home(cluster, "sync", 2, 1, "freeze")
     assert "Worker 1 has been silent" in found["causes"][0]
-    assert "has kept the others waiting" in found["causes"][1]
+    assert re.match(r"Worker \d has made no progress", found["causes"][1])
     assert found["summary"]["examples"] == 1000
 
 

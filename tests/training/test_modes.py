@@ -107,6 +107,16 @@ def test_a_worker_out_of_remedies_ends_the_run_with_a_checkpoint(faults, tmp_pat
     assert all(tensor.isfinite().all() for tensor in stored(tmp_path / "run").values())
 
 
+def test_local_stops_within_a_round_and_resumes_from_its_start(cluster):
+    given = {"parallel.local_steps": 40, "train.steps": 80, "checkpoints.every": 1}
+    cluster.arguments += flags(given | {"options.pause": 0.1})
+    first = cluster.spread("local", 2)
+    cluster.wait_for("checkpoint", first[0])
+    first[1].send_signal(signal.SIGTERM)
+    assert cluster.finish(*first, status=143)["steps"] == 40
+    assert cluster.finish(*cluster.spread("local", 2))["examples"] == 800
+
+
 def test_async_workers_die_freeze_leave_and_join_while_the_run_goes_on(cluster, tmp_path):
     given = {"parallel.mode": "async", "options.pause": 0.05, "train.steps": 10_000}
     cluster.arguments += flags(given | {"options.notes": tmp_path / "notes"})
@@ -119,6 +129,8 @@ def test_async_workers_die_freeze_leave_and_join_while_the_run_goes_on(cluster, 
     assert "seed is 1 against 0" in said(other)
     late = cluster.role("worker", 4, 2)
     cluster.wait_for("notice", chief, 4, "worker-joined")
+    signal_all(late.children(), signal.SIGKILL)  # its command starts another
+    cluster.wait_for("notice", chief, 5, "worker-joined")
     signal_all(frozen, signal.SIGCONT)
     workers[2].send_signal(signal.SIGTERM)
     cluster.finish(workers[2], status=143)

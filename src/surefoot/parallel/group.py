@@ -13,7 +13,8 @@ from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from surefoot.allocation import is_allocation_failure
-from surefoot.parallel.wire import dtype_of, outline
+
+_OPENING = 248  # bytes of each value that are gathered with its length. Most are shorter.
 
 
 class Disconnected(RuntimeError):
@@ -54,24 +55,14 @@ class Group:
     def leads(self) -> bool:
         return self.rank == 0
 
-    def follow_leader(self, tensors: Iterable[Tensor]) -> None:
-        """Overwrite the tensors with rank 0's."""
+    def follow_leader(self, tensors: Iterable[Tensor], leader: int = 0) -> None:
+        """Overwrite the tensors with that rank's."""
         for tensor in tensors if self.size > 1 else ():
             moved = tensor.detach().to(self.device).contiguous()  # mostly the tensor itself
             self.on_call()
             with talking():
-                distributed.broadcast(moved, self._world_rank(0), self.members)
+                distributed.broadcast(moved, self._world_rank(leader), self.members)
             tensor.detach().copy_(moved)
-
-    def from_leader(
-        self, value: Any, tensors: Mapping[str, Tensor]
-    ) -> tuple[Any, dict[str, Tensor]]:
-        """Rank 0's value and tensors, of which the others need know nothing beforehand."""
-        value, outlines = self.gather([value, outline(tensors)] if self.leads else None)[0]
-        if not self.leads:
-            tensors = {n: torch.empty(shape, dtype=dtype_of(kind)) for n, kind, shape in outlines}
-        self.follow_leader(tensor for tensor in tensors.values() if tensor.numel())
-        return value, dict(tensors)
 
     def add(self, tensor: Tensor) -> None:
         """Sum over the ranks, in place."""
@@ -109,14 +100,12 @@ class Group:
         """Each rank's value, which travels as JSON."""
         if self.size == 1:
             return [value]
-        mine = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
-        lengths = torch.zeros(self.size, dtype=torch.int64, device=self.device)
-        lengths[self.rank] = len(mine)
-        self.add(lengths)
-        parts = [torch.empty(n, dtype=torch.uint8, device=self.device) for n in lengths.tolist()]
-        parts[self.rank].copy_(mine)
-        self.share(parts)
-        return [json.loads(part.cpu().numpy().tobytes()) for part in parts]
+        text = json.dumps(value).encode()
+        openings = self._all(len(text).to_bytes(8) + text[:_OPENING].ljust(_OPENING))
+        texts = [opening[8:] for opening in openings]
+        if (longest := max(int.from_bytes(opening[:8]) for opening in openings)) > _OPENING:
+            texts = self._all(text.ljust(longest))
+        return list(map(json.loads, texts))
 
     def add_counts(self, counts: Mapping[str, float]) -> dict[str, float]:
         """Sum named counts. The ranks need not have the same names."""
@@ -124,6 +113,15 @@ class Group:
         for share in self.gather(counts):
             total.update(share)
         return dict(total)
+
+    def _all(self, content: bytes) -> list[bytes]:
+        """It has the same length on every rank."""
+        mine = torch.frombuffer(bytearray(content), dtype=torch.uint8).to(self.device)
+        every = mine.new_empty(self.size, len(mine))
+        self.on_call()
+        with talking():
+            distributed.all_gather(list(every), mine, self.members)
+        return [row.tobytes() for row in every.cpu().numpy()]
 
     def _world_rank(self, rank: int) -> int:
         return distributed.get_global_rank(self.members, rank) if self.members else rank

@@ -100,10 +100,7 @@ class Meeting:
                 world_size=self.place.size,
                 timeout=timedelta(seconds=2 * self.timeout + 60),
             )
-        return Group(self.place.rank, self.place.size, device, on_call=self._count)
-
-    def _count(self) -> None:
-        self.watch.calls += 1
+        return Group(self.place.rank, self.place.size, device, on_call=self.watch.note_call)
 
     def _host(self) -> Store:
         place = self.place

@@ -43,8 +43,6 @@ class Place:
     port_file: Path | None = None
     """Where rank 0 then writes the port that it was given."""
     launcher_has_store: bool = False
-    restarts: bool = False
-    """The launcher may run the same line again."""
 
     @property
     def members(self) -> int:
@@ -61,6 +59,9 @@ class Place:
 
     @property
     def gpu(self) -> int:
+        visible = os.getenv("CUDA_VISIBLE_DEVICES", "")
+        if self.launcher not in (None, "torchrun") and visible and "," not in visible:
+            return 0  # it has been given one of its own
         if self.servers and self.on_one_machine:
             return max(0, self.rank - self.members)
         return self.local_rank
@@ -83,11 +84,12 @@ class Place:
 
     def interface(self) -> str:
         """The network interface that the others reach this machine by."""
+        up = {name for name, state in psutil.net_if_stats().items() if state.isup}
         ours = {
             entry.address: name
             for name, entries in psutil.net_if_addrs().items()
             for entry in entries
-            if entry.family == socket.AF_INET and psutil.net_if_stats()[name].isup
+            if entry.family == socket.AF_INET and name.partition(":")[0] in up  # or an alias
         }
         if self.on_one_machine:
             return ours.get(LOOPBACK, "lo")
@@ -116,12 +118,15 @@ def launched(address: str | None, environment: Mapping[str, str] = os.environ) -
     if launcher == "srun":
         local_size = _tasks_on_this_node(environment)
     has_store = environment.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    again = any(
-        _number(environment, n) for n in ("TORCHELASTIC_MAX_RESTARTS", "SLURM_RESTART_COUNT")
-    )
-    place = Place(rank, size, local_rank, local_size or 1, launcher=launcher, restarts=again)
+    place = Place(rank, size, local_rank, local_size or 1, launcher=launcher)
+    place = replace(place, launcher_has_store=has_store)
     host, port = _meeting_point(None if has_store else address, place, environment)
-    return replace(place, host=host, port=port, launcher_has_store=has_store)
+    return replace(place, host=host, port=port)
+
+
+def may_run_again(environment: Mapping[str, str] = os.environ) -> bool:
+    """torchrun starts the line again whenever a node comes or goes, and Slurm after a requeue."""
+    return "TORCHELASTIC_RUN_ID" in environment or bool(_number(environment, "SLURM_RESTART_COUNT"))
 
 
 def in_role(role: str, index: int, servers: int, address: str) -> Place:
@@ -141,7 +146,7 @@ def _meeting_point(
     address: str | None, place: Place, environment: Mapping[str, str]
 ) -> tuple[str, int]:
     host, port = split_address(address) if address else (environment.get("MASTER_ADDR"), None)
-    if place.local_size == place.size and place.launcher != "torchrun":
+    if place.local_size == place.size and not place.launcher_has_store:
         host = LOOPBACK
     elif not host and place.launcher == "srun":
         host = _first_node(environment.get("SLURM_STEP_NODELIST", ""))

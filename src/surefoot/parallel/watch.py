@@ -34,6 +34,8 @@ class _Beat(NamedTuple):
     number: int = 0
     calls: int = 0
     """The collective calls that it has entered."""
+    work: int = 0
+    """It rises for as long as its main thread gets anywhere."""
     host: str = ""
 
 
@@ -50,7 +52,7 @@ class Watch:
     ) -> None:
         """`on_verdict` is called once, from a thread of the watch. It should end the process."""
         self._store, self._place, self._on_verdict = store, place, on_verdict
-        self.patience, self.calls = patience, 0
+        self.patience, self._calls, self._work = patience, 0, 0
         self._watched = range(place.members if place.rank == 0 else 1)
         self._beats = [_Beat() for _ in self._watched]
         self._mine: Verdict | None = None
@@ -59,6 +61,12 @@ class Watch:
         self._store_gone, self._told = False, threading.Event()
         for work in self._talk, self._judge:
             threading.Thread(target=work, daemon=True).start()
+
+    def note_work(self) -> None:
+        self._work += 1
+
+    def note_call(self) -> None:
+        self._calls, self._work = self._calls + 1, self._work + 1
 
     def suspect(self, what: str) -> None:
         """A connection has broken. Find out who has gone, or else give `what` as the verdict."""
@@ -83,7 +91,7 @@ class Watch:
                     store.compare_set(_VERDICT, "", json.dumps(self._mine))
                     self._told.set()
                 if rank < self._place.members:
-                    beat = _Beat(count := count + 1, self.calls, socket.gethostname())
+                    beat = _Beat(count := count + 1, self._calls, self._work, socket.gethostname())
                     store.set(f"beat/{rank}", json.dumps(beat))
                 verdict, *beats = map(_decoded, store.multi_get(keys))
                 self._beats = [_Beat(*beat) for beat in beats]
@@ -93,16 +101,16 @@ class Watch:
 
     def _judge(self) -> None:
         """Time is counted in its own turns, so a whole job that was suspended blames no one."""
-        last, silent, behind = self._beats, [0.0] * len(self._beats), [0.0] * len(self._beats)
-        broken_for, cause = 0.0, None
+        last, silent, idle = self._beats, [0.0] * len(self._beats), [0.0] * len(self._beats)
+        broken_for, cause, limit = 0.0, None, self.patience
         while not (self._agreed or self._mine or cause):
             time.sleep(BEAT)
-            now, ahead = self._beats, max(beat.calls for beat in self._beats)
+            now, same_limit, limit = self._beats, limit == self.patience, self.patience
             for rank, (old, new) in enumerate(zip(last, now, strict=True)):
                 silent[rank] = silent[rank] + BEAT if old.number == new.number else 0
-                behind[rank] = behind[rank] + BEAT if old.calls == new.calls < ahead else 0
+                idle[rank] = idle[rank] + BEAT if old.work == new.work and same_limit else 0
             last, broken_for = now, broken_for + BEAT * bool(self._broken)
-            cause = self._cause(silent, behind, broken_for)
+            cause = self._cause(limit, silent, min(idle), broken_for)
         if cause and not (self._agreed or self._mine):
             verdict = Verdict(3, cause, lost=True)
             if self._place.rank < self._place.members:  # the run can do without any other
@@ -112,8 +120,10 @@ class Watch:
             time.sleep(3 * BEAT * (self._place.rank == 0))
             self._on_verdict(self._agreed)
 
-    def _cause(self, silent: list[float], behind: list[float], broken_for: float) -> str | None:
-        place, limit = self._place, self.patience
+    def _cause(
+        self, limit: float, silent: list[float], idle: float, broken_for: float
+    ) -> str | None:
+        place = self._place
         if self._store_gone and place.rank:
             return f"{self.name(0)} is gone: {place.host}:{place.port} has closed the connection"
         if place.rank == 0 and (self._store_gone or silent[0] >= limit):
@@ -125,12 +135,14 @@ class Watch:
                 return f"{self.name(rank)} did not join within {limit:g} s (parallel.join_timeout)"
             if silent[rank] >= limit:
                 return f"{self.name(rank)} has been silent for {limit:g} s: it is frozen or cut off"
-        for rank, seconds in enumerate(behind):
-            if seconds >= limit and silent[rank] < min(_GONE, limit / 2):
-                return (
-                    f"{self.name(rank)} has kept the others waiting for {limit:g} s: it is hung, "
-                    "or needs a longer parallel.timeout"
-                )
+        if place.rank == 0 and idle >= limit + 2 * BEAT and max(silent) < min(_GONE, limit / 2):
+            calls = [beat.calls for beat in self._beats]
+            late = calls.index(min(calls))  # the others are in a call that it has not entered
+            who = self.name(late) if place.servers or min(calls) < max(calls) else "Every worker"
+            return (
+                f"{who} has made no progress for {limit:g} s: it is hung, or needs a longer "
+                "parallel.timeout"
+            )
         # Rank 0 can name anyone, so the others give it the time to speak first.
         return self._broken if broken_for >= _GONE * (3 if place.rank else 2) else None
 

@@ -13,7 +13,7 @@ from surefoot.parallel.group import Disconnected
 from surefoot.parallel.meeting import Meeting
 from surefoot.parallel.places import Place
 from surefoot.parallel.watch import Verdict
-from surefoot.processes import HelperFailed, HelperLost, Parent, as_reported
+from surefoot.processes import HelperFailed, HelperLost, Parent, PeerLost, as_reported
 from surefoot.quantities import as_seconds
 from surefoot.training.settings import Parallel
 
@@ -28,7 +28,7 @@ def attending(place: Place, parallel: Parallel, briefing: Any = None) -> Iterato
     try:
         meeting = Meeting(place, *limits, partial(_pass_on, place), briefing)
     except Disconnected as error:
-        raise HelperLost(f"{place.name(0)} went away while the processes met: {error}") from error
+        raise PeerLost(f"{place.name(0)} went away while the processes met: {error}") from error
     try:
         yield meeting
     except Disconnected as error:
@@ -72,7 +72,7 @@ def _pass_on(place: Place, verdict: Verdict) -> None:
     if not verdict.status:
         Parent.send(None, "result")
     elif verdict.lost:
-        Parent.send(HelperLost(verdict.message), "error")
+        Parent.send(PeerLost(verdict.message), "error")
     elif verdict.status > 128:
         Parent.send(Stopped(verdict.status - 128), "error")
     else:

@@ -78,6 +78,13 @@ def require_same_batches(briefing: Briefing, job: Job, who: str) -> None:
         )
 
 
+def is_same_run(briefing: Briefing, record: dict[str, Any]) -> bool:
+    """`record` is a folder's `run.json`."""
+    settings = briefing["settings"]
+    same = all(settings.get(key, value) == value for key, value in record["settings"].items())
+    return same and all(record.get(key) == briefing[key] for key in ("data", "vocabulary"))
+
+
 @contextmanager
 def marked(folder: Path) -> Iterator[str]:
     """Leave a token in rank 0's folder, by which others can tell it from one of the same name."""

@@ -41,9 +41,9 @@ def follow(given: Settings, place: Place) -> None:
             job = replace(job, resume_from=briefing["resume_from"], sees_folder=sees)
             with _own_copy(job, folder, briefing) as job:
 
-                def begin() -> None:
+                def begin(job: Job) -> None:
                     if job.keeps_copy:
-                        _catch_up(folder, briefing)
+                        _begin_copy(job, folder, briefing["fresh"])
                         folder.begin(given, job.settings, inputs, [])
 
                 worker.take_part(job, meeting, begin)
@@ -73,20 +73,19 @@ def _own_copy(job: Job, folder: RunFolder, briefing: Briefing) -> Iterator[Job]:
         except InputError:  # another machine shares this folder, and writes it
             yield job
             return
-        steps, start = [] if briefing["fresh"] else folder.store.steps(), job.resume_from
-        if max(steps, default=0) > (start or 0) and start not in steps:
+        record = None if briefing["fresh"] else folder.record()
+        if record and not agreeing.is_same_run(briefing, record):
             raise InputError(
-                f"{who(place)} has step {steps[-1]:,} in {folder.path}, and rank 0 would start "
-                f"from step {start or 0:,}. Copy that folder to rank 0's machine, make this one "
-                "rank 0, or start over with --fresh."
+                f"{who(place)} has another run in {folder.path}, with other settings or data. "
+                "Move it away, or give another --out."
             )
-        yield replace(job, keeps_copy=True)
+        newest = folder.store.newest_whole("move that folder away")[0] if record else None
+        yield replace(job, keeps_copy=True, copy_at=newest)
 
 
-def _catch_up(folder: RunFolder, briefing: Briefing) -> None:
-    """A save that rank 0 did not finish is about to be trained over."""
-    if briefing["fresh"]:
+def _begin_copy(job: Job, folder: RunFolder, fresh: bool) -> None:
+    if fresh:
         folder.set_aside()
-    for saved in folder.store.saved():
-        if saved.step > (briefing["resume_from"] or 0):
+    for saved in folder.store.saved():  # damaged here, or on rank 0, and about to be trained over
+        if saved.step > (job.resume_from or 0):
             folder.store.remove(saved)

@@ -47,6 +47,8 @@ class Job:
     """Whether `folder` is rank 0's, and not another of that name."""
     keeps_copy: bool = False
     """If it is not, one process on that machine writes checkpoints there too."""
+    copy_at: int | None = None
+    """The newest whole checkpoint of that copy."""
 
     @property
     def dev_sample(self) -> Corpus:

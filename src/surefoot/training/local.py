@@ -2,12 +2,11 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from torch import nn
 
-from surefoot.events import Event
 from surefoot.guard.host import Diverged, OutOfRemedies
 from surefoot.parallel.group import Group
 from surefoot.training.job import Job
@@ -17,7 +16,7 @@ from surefoot.training.merging import Merger
 from surefoot.training.step import Learner
 from surefoot.training.turns import Done, Turn
 
-T = TypeVar("T")
+Report = dict[str, Any]
 
 
 class LocalLearner(Learner):
@@ -35,26 +34,33 @@ class LocalLearner(Learner):
         self._merger.anchor()
         self._lessons = Lessons(self)
 
-    def round(self, work: Callable[[], tuple[T, float]]) -> list[T]:
-        """Run `work` on each rank, merge by the weight that it returns, and gather the rest."""
+    def round(self, work: Callable[[], float | None], report: Report) -> list[Report]:
+        """Run `work` on each rank, merge by the weights that it returns, and gather the reports.
+
+        If it returns None or fails on any rank, all go back to where the round began.
+        """
         steps, rollbacks = self.kit.steps, len(self.kit.recovery.rollbacks)
-        mine: dict[str, Any] = {}
         try:
-            mine["result"], mine["weight"] = work()
+            report["weight"] = work()
         except OutOfRemedies as error:  # the others are told at the merge, where they will wait
-            mine["failure"] = [isinstance(error, Diverged), str(error)]
-        mine["went_back"] = len(self.kit.recovery.rollbacks) > rollbacks
-        reports = self.group.gather(mine | {"lessons": self._lessons.tell()})
+            report |= {"weight": None, "failure": [isinstance(error, Diverged), str(error)]}
+        report["went_back"] = len(self.kit.recovery.rollbacks) > rollbacks
+        reports = self.group.gather(report | {"lessons": self._lessons.tell()})
+        for one in reports:
+            learn(self, one["lessons"])
+        self._lessons = Lessons(self)
+        if _is_whole(reports):
+            self._merge([r["weight"] for r in reports], [r["went_back"] for r in reports])
+        else:
+            self._merger.undo()
+            self.kit.steps = steps
+        return reports
+
+    def raise_failure(self, reports: list[Report]) -> None:
         for rank, report in enumerate(reports):
             if "failure" in report:
-                self._merger.undo()
-                self.kit.steps, (diverged, said) = steps, report["failure"]
+                diverged, said = report["failure"]
                 raise (Diverged if diverged else OutOfRemedies)(f"{self._name(rank)}. {said}")
-        for report in reports:
-            learn(self, report["lessons"])
-        self._lessons = Lessons(self)
-        self._merge([r["weight"] for r in reports], [r["went_back"] for r in reports])
-        return [report["result"] for report in reports]
 
     def verify_alone(self, by_experiment: bool = False) -> bool:
         return super()._verify(by_experiment)
@@ -67,7 +73,13 @@ class LocalLearner(Learner):
             self._merger.merge(shares[self.group.rank] / sum(shares), plainly=not any(sound))
 
     def _verify(self, by_experiment: bool) -> bool:
-        return all(self.round(lambda: (self.verify_alone(by_experiment), 0)))
+        def work() -> float:
+            mine["sound"] = self.verify_alone(by_experiment)
+            return 0
+
+        mine: Report = {}
+        self.raise_failure(reports := self.round(work, mine))
+        return all(report["sound"] for report in reports)
 
 
 class LocalLoop(Loop):
@@ -77,35 +89,37 @@ class LocalLoop(Loop):
         turns = [next(self._turns)]
         while not turns[-1].last and turns[-1].step % self.settings.parallel.local_steps:
             turns.append(next(self._turns))
-        reports = self.learner.round(partial(self._train_alone, turns))
+        mine: Report = {"done": [], "said": [], "stop": False}
+        reports = self.learner.round(partial(self._train_alone, turns, mine), mine)
         self.stopping = any(report["stop"] for report in reports)
         for rank, report in enumerate(reports):
             for number, entry in report["said"]:
                 self._relay(rank, turns[number], [entry])
+        self.learner.raise_failure(reports)
+        if not _is_whole(reports):
+            return
         for number, turn in enumerate(turns):
             shares = [Done(*done) for report in reports if (done := report["done"][number])]
             self._arrive(turn, shares, reports[0]["elapsed"] / len(turns))
         self._report(reports[0]["scheduled"])
 
-    def _train_alone(self, turns: list[Turn]) -> tuple[dict[str, Any], float]:
-        learner, host = self.learner, self.learner.host
-        done: list[Done | None] = []
-        said: list[tuple[int, Event]] = []
+    def _train_alone(self, turns: list[Turn], report: Report) -> float | None:
+        """A stop does not wait for the round, which may take longer than a launcher allows."""
+        host, done, said = self.learner.host, report["done"], report["said"]
         listener = host.listener
         host.listener = lambda entry: said.append((min(len(done), len(turns) - 1), entry))
         try:
             for turn in turns:
-                scheduled = self.task.before_step(learner.model, turn.moment)
+                if self.stop_requested():
+                    report["stop"] = True
+                    return None
+                report["scheduled"] = self.task.before_step(self.learner.model, turn.moment)
                 done.append(self._step(turn))
-                self.group.on_call()  # a sign of life, so that a round may take any time
-            learner.verify_alone()
+            self.learner.verify_alone()
         finally:
             host.listener = listener
-            for _ in turns[len(done) :]:
-                self.group.on_call()
-        report = {"done": done, "said": said, "scheduled": scheduled}
-        report |= {"stop": self.stop_requested(), "elapsed": self._elapsed()}
-        return report, sum(one.units for one in done if one)
+        report["elapsed"] = self._elapsed()
+        return float(sum(one.units for one in done if one))
 
     def _step(self, turn: Turn) -> Done | None:
         whole, learner = self._watch(turn), self.learner
@@ -115,3 +129,7 @@ class LocalLoop(Loop):
             return None
         rows = learner.examples(turn.batch.pool, turn.batch.members[share])
         return Done.of(learner.train_on(rows, turn.factor, [])[0], rows)
+
+
+def _is_whole(reports: list[Report]) -> bool:
+    return all(report["weight"] is not None for report in reports)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from surefoot.errors import InputError
-from surefoot.parallel.places import Place, in_role, launched
+from surefoot.parallel.places import Place, in_role, launched, may_run_again
 from surefoot.training.job import Job
 from surefoot.training.settings import Settings
 
@@ -12,6 +12,11 @@ from surefoot.training.settings import Settings
 def given_place(given: Settings, fresh: bool) -> Place | None:
     """This command's place, if it is one of several. Otherwise it starts all the processes."""
     parallel = given.parallel
+    if fresh and may_run_again():
+        raise InputError(
+            "The launcher may run this line again, and --fresh would then throw away what has "
+            "been trained. Leave it out, and give a new --out."
+        )
     if parallel.role:
         return _place_of_role(given, parallel.role)
     if not (place := launched(parallel.address)):
@@ -27,11 +32,6 @@ def given_place(given: Settings, fresh: bool) -> Place | None:
         raise InputError(
             f"{place.launcher} has started {place.workers} workers, and parallel.workers is "
             f"{parallel.workers}. Leave it out."
-        )
-    if fresh and place.restarts:
-        raise InputError(
-            f"{place.launcher} may run this line again, and --fresh would then throw away what "
-            "has been trained. Leave it out, and give a new --out."
         )
     return place
 

@@ -10,7 +10,7 @@ from surefoot.training.job import Job
 from surefoot.training.placing import own_places
 
 _WORKER = Deferred("surefoot.training.worker", "train")
-_REPLACEMENTS = 3  # for each worker. After that the whole run restarts, and looks for a cause.
+REPLACEMENTS = 3  # for each worker of `async`. After that its loss is the whole run's.
 
 
 class Staff(Crew):
@@ -21,7 +21,7 @@ class Staff(Crew):
         super().__init__(len(places), job.settings.parallel.threads or 1, places[0].name)
         self._jobs = [replace(job, place=place) for place in places]
         self._briefing, self._emit = briefing, emit
-        self._replacements = _REPLACEMENTS * places[0].workers
+        self._replacements = REPLACEMENTS * places[0].workers
 
     def start(self) -> None:
         for member, job in enumerate(self._jobs):

@@ -38,22 +38,17 @@ def train(given: Settings, fresh: bool, listener: Listener) -> dict[str, Any]:
     """Train or resume, and return the summary."""
     place = given_place(given, fresh)
     if place and place.rank:
-        return follow(given, place)
-    supervisor, ending = _Supervisor(given, fresh, listener, place), None
+        return follow(given, place, listener)
+    supervisor = _Supervisor(given, fresh, listener, place)
     try:
-        try:
-            return supervisor.attempt()
-        except CacheDamaged as damage:
-            if supervisor.has_met and place:  # the others have been told that the run has failed
-                raise
-            supervisor.emit(incident("cache-damaged", f"{damage} It was read again."))
-            return supervisor.attempt()
+        summary = supervisor.run()
     except Exception as error:
-        ending = error
+        if place and not supervisor.has_met and not isinstance(error, Stopped):
+            _dismiss(given, place, error, listener)
         raise
-    finally:
-        if place and not supervisor.has_met and not isinstance(ending, Stopped):
-            _dismiss(given, place, ending, listener)
+    if place and not supervisor.has_met:
+        _dismiss(given, place, None, listener)
+    return summary
 
 
 def _dismiss(given: Settings, place: Place, error: Exception | None, listener: Listener) -> None:
@@ -98,7 +93,16 @@ class _Supervisor:
         self._pending: list[Event] = []
         """Events from before the log was open."""
 
-    def attempt(self) -> dict[str, Any]:
+    def run(self) -> dict[str, Any]:
+        try:
+            return self._attempt()
+        except CacheDamaged as damage:
+            if self.has_met and self._place:  # the others have been told that the run has failed
+                raise
+            self.emit(incident("cache-damaged", f"{damage} It was read again."))
+            return self._attempt()
+
+    def _attempt(self) -> dict[str, Any]:
         folder, given = self._folder, self._given
         folder.check_usable()
         with open_cache(given, self._listener) as cache:
@@ -186,7 +190,7 @@ class _Supervisor:
                 "start",
                 format=FORMAT,
                 step=self._totals["steps"],
-                resumed=job.resume_from is not None,
+                resumed=job.resume_from is not None or self._totals["steps"] > 0,
                 unit=task.unit,
                 metric=task.metric,
                 examples=job.train.examples,

@@ -1,18 +1,11 @@
 """What runs in a worker process. This is where torch is first imported."""
 
 import math
-import tempfile
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
 from itertools import islice
-from pathlib import Path
 from signal import SIGTERM
 from typing import Any
-
-import numpy as np
-import torch
-from torch import nn
 
 from surefoot import allocation, machine
 from surefoot.data.corpus import Corpus
@@ -27,7 +20,7 @@ from surefoot.parallel.watch import Verdict
 from surefoot.processes import Parent
 from surefoot.tasks.saved import SavedModel
 from surefoot.tensors import digest
-from surefoot.training import failures
+from surefoot.training import copies, failures
 from surefoot.training.asynchronous import guest, server
 from surefoot.training.asynchronous.chief import ChiefLoop
 from surefoot.training.attendance import attending
@@ -57,7 +50,7 @@ def train(job: Job, briefing: Any) -> dict[str, Any] | None:
 
 
 def take_part(
-    job: Job, meeting: Meeting | None, begin: Callable[[], None] = lambda: None
+    job: Job, meeting: Meeting | None, begin: Callable[[Job], None] = lambda _: None
 ) -> dict[str, Any] | None:
     """Set up, and train. `begin` makes another rank's first write, once all have a model."""
     place = job.place
@@ -75,18 +68,25 @@ def take_part(
         if job.settings.parallel.mode == "local":
             kind, loop_kind = LocalLearner, LocalLoop
     emit = Parent.send if group.leads else ignore
+    job, news = copies.level(job, group)
     learner, state, saver, remarks = prepare(job, group, emit, kind)
 
     # Nothing has been written so far, so a model that cannot be built damages no run.
     if group.leads:
-        Parent.send(_ready(job, learner, state, remarks))
+        Parent.send(_ready(job, learner, state, news + remarks))
         Parent.wait()
     group.gather(None)
     if not group.leads:
-        begin()
+        begin(job)
         Parent.send("training")
 
-    loop = loop_kind(job, learner, state, saver, emit, lambda: bool(Parent.stop_signal))
+    def stop_requested() -> bool:
+        """Every loop asks at each turn, which makes it a sign of life."""
+        if meeting:
+            meeting.watch.note_work()
+        return bool(Parent.stop_signal)
+
+    loop = loop_kind(job, learner, state, saver, emit, stop_requested)
     reconcile(loop)
     if meeting:
         meeting.watch.patience = meeting.timeout
@@ -196,23 +196,5 @@ def _final_scores(loop: Loop) -> dict[str, Any] | None:
         for parameter in model.parameters():  # so that two models are never held at once
             parameter.data = parameter.new_empty(0)
         allocation.trim()
-        model = _best_model(loop).to(loop.group.device)
+        model = copies.load_everywhere(loop.saver.best_model, job, loop.group).to(loop.group.device)
     return loop.score(loop.task, model, job.dev)
-
-
-def _best_model(loop: Loop) -> nn.Module:
-    """A rank that does not see the run folder is sent the model's files."""
-    saved, group = loop.saver.best_model, loop.group
-    if all(group.gather(loop.job.sees_folder)):
-        return saved.load()
-    paths = [path for path in saved.folder.rglob("*") if path.is_file()] if group.leads else []
-    files = {str(path.relative_to(saved.folder)): np.fromfile(path, np.uint8) for path in paths}
-    _, received = group.from_leader(None, {n: torch.from_numpy(c) for n, c in files.items()})
-    if loop.job.sees_folder:
-        return saved.load()
-    with tempfile.TemporaryDirectory(prefix="surefoot-") as scratch:
-        for name in list(received):
-            path = Path(scratch, *(part for part in Path(name).parts if part not in ("/", "..")))
-            path.parent.mkdir(parents=True, exist_ok=True)
-            received.pop(name).numpy().tofile(path)
-        return replace(saved, folder=Path(scratch)).load()

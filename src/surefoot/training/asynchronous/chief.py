@@ -59,23 +59,26 @@ class ChiefLoop(Loop):
             while not (self.stopping or self.state.evaluation_due or self.saver.is_due()):
                 self._attend()
             desk.set_open(False)
-            while desk.unfinished and (desk.is_staffed or not self.stopping):
+            while desk.unfinished and (desk.workers or not self.stopping):
                 self._attend()
+            self._do_chores()
         except Diverged:  # the model here has been taken back to its last good weights
             raise
         except OutOfRemedies:
             desk.set_open(False)
-            self._shards.fetch(self.state.step)
+            self._fetch()
             if self.learner.damage():
                 self.learner.kit.restore_newest(self.state.step)
             raise
-        self._do_chores()
-        self._shards.fetch(self.state.step)
+        self._fetch()
         self._report(self._scheduled)
-        if desk.unfinished:
+
+    def _fetch(self) -> None:
+        self._shards.fetch(self.state.step)
+        if self._desk.unfinished > 1:
             message = (
-                f"No worker is left to finish step {self.state.step + 1:,}. A resume starts there, "
-                f"and may train on up to {desk.unfinished} batches a second time."
+                f"Step {self.state.step + 1:,} is not finished, and later ones may be. A resume "
+                f"starts there, and may train on {self._desk.unfinished} batches a second time."
             )
             self.emit(notice("steps-unfinished", message))
 
@@ -112,7 +115,7 @@ class ChiefLoop(Loop):
                 "off. Its step goes to the others."
             )
             self.emit(incident("worker-silent", message, step=self.state.step, rank=guest.rank))
-        if self._desk.is_staffed:
+        if self._desk.workers:
             self._staffed_at = time.monotonic()
             return
         self._clock = time.perf_counter() - self.state.seconds  # waiting is not training
@@ -128,7 +131,10 @@ class ChiefLoop(Loop):
         calm = self._settled and kit.recovery.trend.settled
         snapshot = calm and kit.recovery.history.due(step + 1)
         if snapshot or learner.average.is_due(step):
-            self._shards.pull()
+            if snapshot:
+                self._shards.fetch(step)
+            else:
+                self._shards.pull()
             if learner.damage():
                 return
             learner.update_average()
@@ -154,6 +160,7 @@ class ChiefLoop(Loop):
         self._relay(guest.rank, turn, report["said"])
         if "failure" in report and current:
             self._watch(turn)
+            self._shards.pull()
             self._failures.giving_up(report["failure"])
             raise OutOfRemedies(f"{guest.name}. {report['failure']}")
         if "diverged" in report and current:
@@ -170,6 +177,7 @@ class ChiefLoop(Loop):
         usable = self.learner.kit.recovery.history.usable()
         early = [snapshot for snapshot in usable if snapshot.step <= (before or math.inf)]
         self._watch(turn)
+        self._shards.pull()  # for `replay`, if this is one rollback too many
         self.learner.optimizer.set_rate(turn.factor)
         self.learner.roll_back(turn.step, evidence, next(iter(early[-1:] or usable), None))
         self._publish()
@@ -199,6 +207,7 @@ class ChiefLoop(Loop):
                 continue
             ticket: dict[str, Any] = {"era": self._era, "staleness": desk.staleness}
             ticket |= {key: getattr(turn, key) for key in ("step", "position", "factor", "moment")}
+            ticket["alone"] = desk.workers == 1
             if era != ticket["era"]:
                 era, ticket["trend"] = ticket["era"], asdict(self.learner.kit.recovery.trend)
             report, buffers = link.ask(ticket | {"lessons": lessons.tell()})

@@ -47,8 +47,8 @@ class Desk(Generic[Work, Result]):
         return max(_LEAST_STALENESS, _STALENESS_A_WORKER * len(self._workers))
 
     @property
-    def is_staffed(self) -> bool:
-        return bool(self._workers)
+    def workers(self) -> int:
+        return len(self._workers)
 
     @property
     def unfinished(self) -> int:
@@ -64,11 +64,12 @@ class Desk(Generic[Work, Result]):
     def take(self, worker: object, seconds: float) -> Work | None:
         with self._change:
             self._workers.add(worker)
-            if not (ticket := self._change.wait_for(self._next, seconds)):
-                return None
-            ticket.holders.add(worker)
-            ticket.given_at, self._busy_since[worker] = self._finished, time.monotonic()
-            return ticket.turn
+            self._busy_since.pop(worker, None)
+            if ticket := self._change.wait_for(self._next, seconds):
+                ticket.holders.add(worker)
+                ticket.given_at = self._finished
+            self._busy_since[worker] = time.monotonic()  # with no step, it is to ask again at once
+            return ticket.turn if ticket else None
 
     def hand_in(self, worker: object, step: int, result: Result | None) -> None:
         """Without a result, the step goes to the next who asks. Of two results the first counts."""

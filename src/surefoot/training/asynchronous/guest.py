@@ -92,6 +92,7 @@ class _Guest:
         self._shards = learner.optimizer.shards = Shards(meeting, learner.optimizer, job.settings)
         self._shards.pull()
         fit_to_machine(job, learner)
+        self._has_own_machine = bool(job.place.launcher)
         self._seek, self._lessons = job.plan().seeker(), Lessons(learner)
         self._buffers = {name: b.clone() for name, b in model.named_buffers() if name in fixed}
 
@@ -110,7 +111,11 @@ class _Guest:
         except _Diverging as news:
             report["diverged"] = news.args
         except OutOfRemedies as error:
+            if _starved(said) and self._has_own_machine and not ticket["alone"]:
+                raise  # the others may well have the memory
             report["failure"] = str(error)
+        if _starved(said):
+            report["done"] = None
         if any("back_to" in entry for entry in said):
             self._shards.forget()
         return report | {"lessons": self._lessons.tell()}
@@ -130,3 +135,7 @@ class _Guest:
         done = None if pusher.refused else Done.of(outcome, rows)
         about = {"settled": kit.recovery.trend.settled, "scale": asdict(kit.scale)}
         return {"done": done, "scheduled": scheduled, **about}
+
+
+def _starved(said: list[Event]) -> bool:
+    return any(entry["code"] == "nothing-fits" for entry in said)
