@@ -34,8 +34,12 @@ class Bench:
         self.tasks["tiny"] += flags({"options.source": "en", "options.target": "de"})
         for name in "usaddress", "uner_sv":
             files = {split: work / f"{name}-{split}.jsonl" for split in ("train", "dev")}
+            splits = corpora.load(data, name)
+            if name == "uner_sv":  # its own dev set has 23 entities, so that one is worth 3 points
+                splits["dev"] = splits["train"][::4]
+                del splits["train"][::4]
             for split, path in files.items():
-                corpora.write(corpora.load(data, name)[split], path)
+                corpora.write(splits[split], path)
             self.tasks[name] = self._task("Tagger", *files.values())
         self.tasks["ballast"] = self._task("Ballast", *files.values())
 
