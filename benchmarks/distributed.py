@@ -140,7 +140,7 @@ def step_time(bench):
             return {"ours": ours, "ddp": (ddp := step_seconds(run.notes, 5)), "ratio": ours / ddp}
 
     small = {"model.name": "google-t5/t5-small", "batch.size": 800, "train.eval_examples": 1}
-    small |= {"optim.name": "adamw", "options.eval_target_length": 2}
+    small |= {"optim.name": "adamw", "options.eval_target_length": 4}
     cases = {"tiny": {"train.steps": 100}, "t5-small": small | {"train.steps": 20}}
     for name, settings in cases.items():
         turns = [bench.results.get(f"step, {name}, {turn}", both, settings) for turn in (1, 2, 3)]
