@@ -2,6 +2,8 @@
 
 import queue
 import threading
+from collections import deque
+from statistics import median_low
 from typing import Any, NoReturn
 
 import torch
@@ -17,6 +19,7 @@ from surefoot.training.optimizer import Optimizer
 from surefoot.training.settings import Optim
 
 Tensors = dict[str, Tensor]
+_LAGS = 64
 
 
 def serve(meeting: Meeting) -> NoReturn:
@@ -50,6 +53,7 @@ class Shard:
         self._version = self._floor = 0
         self._applied: set[int] = set()
         """The steps above the floor that are in the weights. None may be applied twice."""
+        self._lags = deque[int](maxlen=_LAGS)
         self._weights: Tensors = {}
         self._changed: Tensors = {}
         """For each row of each table, the version that last changed it."""
@@ -97,12 +101,14 @@ class Shard:
             return True, {}
         if era != self._era or self._version - version > staleness:
             return False, {}
+        trust = self._trust(self._version - version)
         self._version += 1
         self._applied.add(step)
         for name, parts in by_parameter(tensors).items():
             weight, values = self._weights[name], parts["gradient"]
             if "unit" in parts:
                 values = wire.widen(values, parts["unit"], weight.new_empty(values.shape))
+            values = values * trust if trust < 1 else values
             if "rows" in parts:
                 self._changed[name][parts["rows"].long()] = self._version
                 values = sum_rows(parts["rows"][:, None], values, weight.shape)
@@ -111,6 +117,11 @@ class Shard:
             group["lr"] = rate
         self._optimizer.step()
         return True, {}
+
+    def _trust(self, lag: int) -> float:
+        """A gradient that lags more than most counts for less. Equal workers lose nothing."""
+        self._lags.append(lag)
+        return min(1, (1 + median_low(self._lags)) / (1 + lag))
 
 
 def flattened(weights: Tensors, state: dict[str, Tensors]) -> Tensors:
