@@ -194,7 +194,7 @@ def straggler(bench):
             rate = summary["units"] / summary["train_seconds"]
             return {"rate": rate, "steps": sorted(steps.values()), **scores}
 
-    cases = {"usaddress": {}, "uner_sv": {}, "tiny": {"train.steps": 400, **NEVER}}
+    cases = {"tiny": {"train.steps": 400, **NEVER}, "usaddress": {}, "uner_sv": {}}
     for task, settings in cases.items():
         for mode in "sync", "async":
             bench.results.get(f"straggler, {task}, {mode}", trained, task, mode, settings)
