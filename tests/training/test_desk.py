@@ -42,7 +42,7 @@ def test_a_fast_worker_never_waits_and_takes_over_a_step_that_has_gone_stale():
     assert taken == [2, 3, 4, 5, 1, 6]
 
 
-def test_a_server_applies_a_step_once_and_only_if_it_is_fresh():
+def test_a_server_applies_a_step_once_and_trusts_it_less_or_not_at_all_if_it_lags():
     shard = Shard()
     shard.load({"weight/w": torch.zeros(2), "weight/t": torch.zeros(4, 2)}, 0, SGD, ["t"])
 
@@ -55,8 +55,8 @@ def test_a_server_applies_a_step_once_and_only_if_it_is_fresh():
     shard.fetch({}, floor=3)
     assert push(3, 2)
     seen, tensors = shard.pull({}, era=0, version=1)
-    assert seen == {"era": 0, "version": 2} and tensors["weight/w"].tolist() == [-2, -2]
-    assert (tensors["rows/t"].tolist(), tensors["weight/t"].tolist()) == ([2], [[-1, -1]])
+    assert seen == {"era": 0, "version": 2} and tensors["weight/w"].tolist() == [-1.5, -1.5]
+    assert (tensors["rows/t"].tolist(), tensors["weight/t"].tolist()) == ([2], [[-0.5, -0.5]])
     assert shard.pull({}, era=-1, version=0)[1]["weight/t"].shape == (4, 2)
 
 
