@@ -124,6 +124,20 @@ def locked(folder: Path, way_out: str) -> Iterator[None]:
         lock.release()
 
 
+def is_locked(folder: Path) -> bool:
+    """Whether a run is going on there. It writes nothing."""
+    if sys.platform == "win32" or not (folder / LOCK).exists():  # there the file goes with the lock
+        return (folder / LOCK).exists()
+    import fcntl
+
+    with (folder / LOCK).open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
 def is_disk_full(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 

@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from surefoot import __version__
-from surefoot.cli import ckpt, fp16, inference, training, vocab
+from surefoot.cli import ckpt, fp16, inference, looking, training, vocab
 from surefoot.errors import Stopped, SurefootError
 from surefoot.files import to_json
 from surefoot.processes import HelperFailed, on_stop_signal
@@ -23,6 +23,7 @@ app.command()(training.demo)
 app.command()(training.train)
 app.command()(training.check)
 app.command()(training.replay)
+app.command()(looking.diagnose)
 app.command("eval")(inference.evaluate)
 app.command()(inference.predict)
 app.add_typer(ckpt.app, name="ckpt")

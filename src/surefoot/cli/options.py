@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 Config = Annotated[Path | None, Argument(metavar="[CONFIG.yaml]", help="A file of settings.")]
 Task = Annotated[
-    str | None, Option(help="tagging, seq2seq, or module:factory for a task of your own.")
+    str | None, Option(help="tagging, seq2seq, speech, or module:factory for your own.")
 ]
 Train = Annotated[
     list[str] | None, Option(metavar="PATH", help="A file, folder or glob. Repeatable.")

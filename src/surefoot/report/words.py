@@ -137,6 +137,19 @@ def replay(result: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
+def diagnosis(result: dict[str, Any]) -> str:
+    blocks = []
+    for found in result["findings"]:
+        lines = [f"{found['code']} ({found['confidence']}): {found['summary']}"]
+        for line in found["evidence"]:
+            where = line["file"] + (f":{line['number']}" if line["number"] else "")
+            lines.append(f"  {where}: {line['text']}")
+        blocks.append("\n".join([*lines, f"What to do: {found['advice']}"]))
+    blocks = blocks or ["The log shows no fault."]
+    blocks += [f"Cannot tell: {doubt[0].lower()}{doubt[1:]}" for doubt in result["cannot_tell"]]
+    return "\n\n".join(blocks)
+
+
 def verdict(result: dict[str, Any]) -> str:
     lines = [
         f"{name}: {counted(split['examples'], 'usable row')} in {counted(split['files'], 'file')}, "

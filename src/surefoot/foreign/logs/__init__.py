@@ -1,0 +1,1 @@
+"""Other trainers' logs, each read into the one common `Log`."""

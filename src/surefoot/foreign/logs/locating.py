@@ -1,0 +1,45 @@
+"""From a path to the log that it is or holds. A file is known by its content, not its name."""
+
+from pathlib import Path
+
+from surefoot.data.text import open_bytes, open_text
+from surefoot.errors import InputError
+from surefoot.foreign.logs import console, tables, trainer
+from surefoot.foreign.logs.series import Log
+
+# What a folder is searched for, the most telling first.
+_PATTERNS = "log-train-*", "trainer_state.json", "metrics.csv", "*tfevents*", "*.log", "*.out"
+_DEEPEST = 4
+_HEAD = 1 << 16
+
+
+def read_log(path: Path) -> Log:
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Give a log, or a folder that has one.")
+    files = _in_folder(path) if path.is_dir() else [path]
+    with open_bytes(files[0]) as file:
+        if b"brain.Event:" in file.read(64):
+            return tables.read_events(files)
+    with open_text(files[0]) as file:
+        head = file.read(_HEAD)
+    if trainer.is_state(head):
+        return trainer.read_state(files[0])
+    if separator := tables.separator_of(head):
+        return tables.read_csv(files[0], separator)
+    return console.read(files)
+
+
+def _in_folder(folder: Path) -> list[Path]:
+    """The newest log, with those of its other ranks, or the event files beside it."""
+    for pattern in _PATTERNS:
+        places = (folder.glob("*/" * depth + pattern) for depth in range(_DEEPEST + 1))
+        if found := [path for paths in places for path in paths if path.is_file()]:
+            newest = max(found, key=lambda path: (path.stat().st_mtime, path))
+            beside = sorted(path for path in found if path.parent == newest.parent)
+            if "tfevents" in pattern:
+                return beside
+            if pattern == "log-train-*":  # the date, the time, and then the rank
+                start = newest.name.split("-")[:8]
+                return [path for path in beside if path.name.split("-")[:8] == start]
+            return [newest]
+    raise InputError(f"{folder} holds no log: none of {', '.join(_PATTERNS)}. Name the file.")

@@ -1,0 +1,26 @@
+"""`diagnose`: why a run failed, from its log alone."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from surefoot.errors import InputError
+from surefoot.foreign.logs.locating import read_log
+from surefoot.report.diagnosis import advice, own, reasoning
+
+
+def diagnose(path: Path) -> dict[str, Any]:
+    log = own.read(events) if (events := own.events_in(path)) else read_log(path)
+    if not (log.training or log.dev or log.signs or log.tool != "unknown"):
+        raise InputError(
+            f"{path} has no loss and no error that Surefoot can read. It reads its own runs, the "
+            "logs of icefall, transformers, Lightning and spaCy, and TensorBoard's events."
+        )
+    found, doubts = reasoning.judge(log)
+    findings = [
+        asdict(one)
+        | {"evidence": [line._asdict() for line in one.evidence]}
+        | {"advice": advice.advice(one, log.tool)}
+        for one in found
+    ]
+    return {"tool": log.tool, "findings": findings, "cannot_tell": doubts}

@@ -1,0 +1,70 @@
+"""A Surefoot run as a `Log`. Its guard has named causes by experiment, so they are certain."""
+
+import json
+from pathlib import Path
+
+from surefoot.data.text import lines
+from surefoot.errors import InputError
+from surefoot.events import Event
+from surefoot.files import is_locked
+from surefoot.foreign.logs.series import Code, Line, Log, numbers
+
+_INCIDENTS: dict[str, Code] = {
+    "bad-example": "bad-examples",
+    "bad-rows": "bad-examples",
+    "overflow": "forward-overflow",
+    "diverged": "divergence",
+    "out-of-memory": "out-of-memory",
+    "nothing-fits": "out-of-memory",
+    "worker-lost": "killed",
+    "worker-replaced": "killed",
+}
+# Words of a message that say more than its code, or that say why the run gave up.
+_WORDS: dict[str, Code] = {
+    "the weights of": "nan-weights",
+    "has diverged": "divergence",
+    "is wrong as a whole": "bad-examples",
+    "memory": "out-of-memory",
+}
+
+
+def events_in(path: Path) -> Path | None:
+    events = path / "events.jsonl" if path.is_dir() else path
+    return events if events.name == "events.jsonl" and events.is_file() else None
+
+
+def read(path: Path) -> Log:
+    log, last = Log("surefoot", holds_errors=True), None
+    for number, text in enumerate(lines(path), 1):
+        try:
+            entry = json.loads(text)
+            kind = entry["kind"]
+        except (ValueError, KeyError, TypeError) as error:
+            if not text.endswith("}"):  # a kill can leave half a line
+                continue
+            raise InputError(f"{path}:{number}: this is not an event. Remove the line.") from error
+        line = Line(str(path), number, entry.get("message", text))
+        if kind == "start" and last and last[0] not in ("end", "worker-lost"):
+            log.note("killed", "likely", last[1])
+        _take(log, entry, line)
+        last = entry.get("code", kind), line
+    if last and last[0] != "end" and not is_locked(path.parent):
+        log.note("killed", "likely", last[1])
+    return log
+
+
+def _take(log: Log, entry: Event, line: Line) -> None:
+    if entry["kind"] == "progress":
+        figures = {key: entry.get(key) for key in ("loss", "lr", "grad_norm")}
+        log.add(numbers(figures) if entry["loss"] is not None else {}, entry["step"], line)
+    elif entry["kind"] == "evaluation":
+        scores = {f"dev_{name}": value for name, value in entry["scores"].items()}
+        log.add(numbers(scores), entry["step"], line)
+    elif entry["kind"] == "end" and (error := entry["summary"].get("error")):
+        log.ending = error
+        if code := next((code for words, code in _WORDS.items() if words in error), None):
+            log.note(code, "certain", line._replace(text=error))
+    elif code := _INCIDENTS.get(entry.get("code", "")):
+        if code in ("divergence", "killed"):
+            code = next((c for words, c in _WORDS.items() if words in line.text), code)
+        log.note(code, "certain", line, entry.get("module"))
