@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 
+from huggingface_hub import snapshot_download
+
 import corpora
 import cost_model
 from faults import TESTS
@@ -139,12 +141,17 @@ def step_time(bench):
             )
             return {"ours": ours, "ddp": (ddp := step_seconds(run.notes, 5)), "ratio": ours / ddp}
 
-    small = {"model.name": "google-t5/t5-small", "batch.size": 800, "train.eval_examples": 1}
+    # The hosts reach no hub.
+    t5 = snapshot_download(
+        "google-t5/t5-small", allow_patterns=["*.json", "*.safetensors", "*.model"]
+    )
+    small = {"model.name": t5, "batch.size": 800, "train.eval_examples": 1}
     small |= {"optim.name": "adamw", "options.eval_target_length": 4}
     cases = {"tiny": {"train.steps": 100}, "t5-small": small | {"train.steps": 20}}
     for name, settings in cases.items():
-        turns = [bench.results.get(f"step, {name}, {turn}", both, settings) for turn in (1, 2, 3)]
-        print(name, "median ratio", median(turn["ratio"] for turn in turns))
+        turns = (1, 2, 3) if name == "tiny" else (1,)
+        found = [bench.results.get(f"step, {name}, {turn}", both, settings) for turn in turns]
+        print(name, "median ratio", median(turn["ratio"] for turn in found))
 
 
 def wire(bench):
