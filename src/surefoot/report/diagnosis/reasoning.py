@@ -89,12 +89,12 @@ def _passing_failures(log: Log, until: float, doubts: list[str]) -> Iterator[Fin
                 elif bad.order < alive or (kind is not log.losses and until == math.inf and alive):
                     others.append(bad)
     if alone:
-        bad = sorted(chain(*alone.values()), key=lambda reading: reading.order)
-        first = min(r.order for s in (*log.training.values(), bad) for r in s)
-        when = " from the first batch" if bad[0].order <= first + 1 else " at times"
+        spoiled = sorted(chain(*alone.values()), key=lambda reading: reading.order)
+        first = min(r.order for s in (*log.training.values(), spoiled) for r in s)
+        when = " from the first batch" if spoiled[0].order <= first + 1 else " at times"
         said = f"{listed(list(alone))} is not finite{when}, while the other losses are. "
         said += "So the model is sound, and some examples cannot be scored by that loss."
-        yield Finding("bad-examples", "likely", said, _lines(bad), list(alone))
+        yield Finding("bad-examples", "likely", said, _lines(spoiled), list(alone))
     elif others:
         said = "The loss is not finite on some batches and finite on others, so the model is sound."
         sure: Confidence = "likely" if log.half is False else "possible"
