@@ -161,11 +161,10 @@ def wire(bench):
             scores = {k: v for k, v in summary["dev"].items() if k in ("f1", "chrf", "loss")}
             return {"bytes": run.hosts.bytes_sent(), "steps": summary["steps"], **scores}
 
-    cases = [("usaddress", mode, {}) for mode in ("sync", "local", "async")]
-    for task, mode, settings in [*cases, ("tiny", "sync", {"train.steps": 400, **NEVER})]:
+    for mode in "sync", "local", "async":
         for kind in "none", "fp16":
-            given = settings | {"parallel.compression": kind}
-            bench.results.get(f"wire, {task}, {mode}, {kind}", sent, task, mode, given)
+            given = {"parallel.compression": kind}
+            bench.results.get(f"wire, usaddress, {mode}, {kind}", sent, "usaddress", mode, given)
 
 
 def latency(bench):
