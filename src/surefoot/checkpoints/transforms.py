@@ -1,11 +1,12 @@
 """Averaging and converting weights into a safetensors file, one tensor at a time."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from surefoot import allocation
 from surefoot.checkpoints.tensor_files import lay_out, raw_bytes
 from surefoot.errors import InputError, listed
 
@@ -112,7 +113,8 @@ def convert(weights: Tensors, dtype: str, out: Path) -> list[str]:
 def _outline(weights: Tensors, floats: torch.dtype | None = None) -> Tensors:
     """Tensors of the right shapes and dtypes, which take no memory."""
     outline = {}
-    for name, like in weights.items():
+    for name in _one_at_a_time(weights):
+        like = weights[name]
         dtype = floats if floats and like.is_floating_point() else like.dtype
         outline[name] = torch.empty((), dtype=dtype).expand(like.shape)
     return outline
@@ -122,5 +124,12 @@ def _write(outline: Tensors, make: Callable[[str], Tensor], out: Path) -> None:
     header, order = lay_out(outline)
     with out.open("wb") as file:
         file.write(header)
-        for name in order:
+        for name in _one_at_a_time(order):
             file.write(raw_bytes(make(name)))
+
+
+def _one_at_a_time(names: Iterable[str]) -> Iterator[str]:
+    """glibc may never reuse the gap that a tensor leaves, and the gaps would add up to a model."""
+    for name in names:
+        yield name
+        allocation.trim()
