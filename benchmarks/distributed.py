@@ -5,11 +5,13 @@ It needs root, iproute2 and mpirun.
 
 import signal
 import sys
+import time
 from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 
+import numpy as np
 from huggingface_hub import snapshot_download
 
 import corpora
@@ -21,7 +23,7 @@ from surefoot.checkpoints.store import Store
 sys.path.insert(0, str(TESTS))
 
 import cluster
-from helpers import events, read_jsonl
+from helpers import events, read_jsonl, wait_until
 from hosts import Hosts
 
 cluster.PATIENCE = 1500
@@ -71,11 +73,11 @@ class Bench:
             yield made
 
 
-def step_seconds(notes, skipped):
+def step_seconds(notes, skipped, clock=float):
     """The time between steps of the whole run, once the first have warmed it up."""
     starts = {}
     for entry in read_jsonl(notes):
-        starts.setdefault(entry["step"], entry["time"])
+        starts.setdefault(entry["step"], float(clock(entry["time"])))
     return (starts[max(starts)] - starts[skipped + 1]) / (max(starts) - skipped - 1)
 
 
@@ -127,19 +129,46 @@ def resume(bench):
     bench.results.get("3 workers, then 2", compare)
 
 
+def in_turns(teams):
+    """Each team runs for a second while the other is frozen, so that both meet the same noise.
+
+    Returns for each the seconds that it has had, as a function of the time.
+    """
+    clocks = [[(0, 0)] for _ in teams]
+    members = [[p for one in team for p in (one, *one.children(recursive=True))] for team in teams]
+    for team in members:
+        cluster.signal_all(team, signal.SIGSTOP)
+    while any(one.poll() is None for team in teams for one in team):
+        for team, clock in zip(members, clocks, strict=True):
+            began, had = time.time(), clock[-1][1]
+            cluster.signal_all([p for p in team if p.is_running()], signal.SIGCONT)
+            time.sleep(1)
+            cluster.signal_all([p for p in team if p.is_running()], signal.SIGSTOP)
+            clock += [(began, had), (now := time.time(), had + now - began)]
+    return [lambda at, clock=clock: np.interp(at, *zip(*clock, strict=True)) for clock in clocks]
+
+
 def step_time(bench):
     def both(settings):
         with bench.run("tiny", settings | NEVER) as run:
-            run.finish(*run.spread("sync", 2))
-            ours, run.arguments = step_seconds(run.notes.rename(run.folder / "ours"), 5), [run.run]
-            peer = [sys.executable, Path(__file__).with_name("ddp_peer.py")]
-            place = {"WORLD_SIZE": "2", "MASTER_ADDR": "host0", "MASTER_PORT": "29501"}
-            place["GLOO_SOCKET_IFNAME"] = "eth0"
-            ranks = [place | {"RANK": str(rank)} for rank in (0, 1)]
-            run.finish(
-                *(run.start(host=n, launcher=peer, environment=r) for n, r in enumerate(ranks))
+            notes = {"ours": run.notes, "ddp": run.folder / "peer"}
+            ours = run.spread("sync", 2)
+            run.wait_for("start", ours[0])
+            cluster.signal_all(ours[0].children(), signal.SIGSTOP)  # while the peer starts
+            peer, run.arguments = (
+                [sys.executable, Path(__file__).with_name("ddp_peer.py")],
+                [run.run],
             )
-            return {"ours": ours, "ddp": (ddp := step_seconds(run.notes, 5)), "ratio": ours / ddp}
+            place = {"WORLD_SIZE": "2", "MASTER_ADDR": "host2", "MASTER_PORT": "29501"}
+            place["GLOO_SOCKET_IFNAME"] = "eth0"
+            run.environment["NOTES"] = str(notes["ddp"])
+            ranks = [place | {"RANK": str(rank)} for rank in (0, 1)]
+            ddp = [run.start(host=2 + n, launcher=peer, environment=r) for n, r in enumerate(ranks)]
+            wait_until(notes["ddp"].exists, ddp[0], cluster.PATIENCE)
+            clocks = in_turns([ours, ddp])
+            run.finish(*ours)
+            found = {n: step_seconds(notes[n], 5, c) for n, c in zip(notes, clocks, strict=True)}
+            return found | {"ratio": found["ours"] / found["ddp"]}
 
     # The hosts reach no hub.
     t5 = snapshot_download(
@@ -147,10 +176,9 @@ def step_time(bench):
     )
     small = {"model.name": t5, "batch.size": 800, "train.eval_examples": 1}
     small |= {"optim.name": "adamw", "options.eval_target_length": 4}
-    cases = {"tiny": {"train.steps": 100}, "t5-small": small | {"train.steps": 20}}
+    cases = {"tiny": {"train.steps": 100}, "t5-small": small | {"train.steps": 46}}
     for name, settings in cases.items():
-        turns = (1, 2, 3) if name == "tiny" else (1,)
-        found = [bench.results.get(f"step, {name}, {turn}", both, settings) for turn in turns]
+        found = [bench.results.get(f"step, {name}, {turn}", both, settings) for turn in (1, 2, 3)]
         print(name, "median ratio", median(turn["ratio"] for turn in found))
 
 
@@ -204,6 +232,8 @@ def straggler(bench):
     for task, settings in cases.items():
         for mode in "sync", "async":
             bench.results.get(f"straggler, {task}, {mode}", trained, task, mode, settings)
+    longer = {"train.steps": 800, **NEVER}  # it is still far from converged, and has time to spare
+    bench.results.get("straggler, tiny, async, twice the steps", trained, "tiny", "async", longer)
 
 
 def model(bench):

@@ -51,13 +51,26 @@ def test_a_server_applies_a_step_once_and_trusts_it_less_or_not_at_all_if_it_lag
         tensors["rows/t"] = torch.tensor([step % 4], dtype=torch.int32)
         return shard.push(tensors, era, version, step, staleness=1, rates=[1, 1])[0]
 
-    assert [push(1, 0), push(2, 0), push(3, 0), push(2, 2), push(3, 2, era=1)] == [1, 1, 0, 1, 0]
-    shard.fetch({}, floor=3)
-    assert push(3, 2)
-    seen, tensors = shard.pull({}, era=0, version=1)
-    assert seen == {"era": 0, "version": 2} and tensors["weight/w"].tolist() == [-1.5, -1.5]
-    assert (tensors["rows/t"].tolist(), tensors["weight/t"].tolist()) == ([2], [[-0.5, -0.5]])
+    assert [push(1, 0), push(2, 1), push(3, 0), push(2, 2), push(3, 2, era=1)] == [1, 1, 0, 1, 0]
+    assert push(3, 1)
+    shard.fetch({}, floor=4)
+    assert push(4, 3)
+    seen, tensors = shard.pull({}, era=0, version=2)
+    assert seen == {"era": 0, "version": 3} and tensors["weight/w"].tolist() == [-2.5, -2.5]
+    assert (tensors["rows/t"].tolist(), tensors["weight/t"].tolist()) == ([3], [[-0.5, -0.5]])
     assert shard.pull({}, era=-1, version=0)[1]["weight/t"].shape == (4, 2)
+
+
+def test_a_late_gradient_joins_the_next_update_and_makes_no_other_late():
+    shard = Shard()
+    shard.load({"weight/w": torch.zeros(1), "weight/t": torch.zeros(4, 1)}, 0, SGD, ["t"])
+    for step, version in enumerate([0, 1, 2, 0, 3], 1):
+        tensors = {"gradient/w": torch.ones(1), "gradient/t": torch.ones(1, 1)}
+        tensors["rows/t"] = torch.tensor([step % 4], dtype=torch.int32)
+        assert shard.push(tensors, 0, version, step, staleness=9, rates=[1, 1])[0]
+    seen, tensors = shard.pull({}, era=0, version=3)
+    assert seen["version"] == 4 and tensors["weight/w"].tolist() == [-4.25]
+    assert (tensors["rows/t"].tolist(), tensors["weight/t"].tolist()) == ([0, 1], [[-0.25], [-2]])
 
 
 def test_weights_are_divided_evenly_and_keep_their_order():

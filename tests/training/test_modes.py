@@ -142,7 +142,8 @@ def test_async_workers_die_freeze_leave_and_join_while_the_run_goes_on(cluster, 
     assert "Worker 2 on host4 was asked to stop" in messages
     assert summary["examples"] == 10 * summary["steps"]
     assert toy.noted_batches(tmp_path / "notes").keys() == set(range(1, summary["steps"] + 1))
-    assert {int(s["step"]) for s in stored(cluster.run, "optimizer").values()} == {summary["steps"]}
+    (updates,) = {int(s["step"]) for s in stored(cluster.run, "optimizer").values()}
+    assert summary["steps"] / 2 < updates <= summary["steps"]  # a late gradient has none of its own
 
 
 @pytest.mark.parametrize("victim, blow, name", [(0, "kill", "The chief"), (1, "cut", "Server 0")])

@@ -37,7 +37,7 @@ class Meeting:
         briefing: Any = None,
     ) -> None:
         """Rank 0 gives the `briefing`, and the others find it here."""
-        self.place, self.timeout, self._join_timeout = place, timeout, join_timeout
+        self.place, self.timeout, self.join_timeout = place, timeout, join_timeout
         self._port, self._server = place.port, None
         if place.rank == 0:
             self._server = None if place.launcher_has_store else self._host()
@@ -62,7 +62,7 @@ class Meeting:
 
     def roll_call(self, seconds: float | None = None) -> None:
         """Wait until every member has come this far."""
-        place, seconds = self.place, seconds or self._join_timeout
+        place, seconds = self.place, seconds or self.join_timeout
         missing = set(range(place.members))
 
         def all_here() -> bool:
@@ -127,7 +127,7 @@ class Meeting:
 
     def _client(self) -> Store:
         host = LOOPBACK if self._server else self.place.host
-        return TCPStore(host, self._port, timeout=timedelta(seconds=self._join_timeout))
+        return TCPStore(host, self._port, timeout=timedelta(seconds=self.join_timeout))
 
     def _announce(self) -> None:
         with suppress(RuntimeError):  # the watch reports a store that has gone
@@ -146,14 +146,14 @@ class Meeting:
             seen.add(latest := store.get(_LEADER))
             return latest if len(seen) > place.launcher_has_store else None
 
-        if _poll(self._is_listening, self._join_timeout):
+        if _poll(self._is_listening, self.join_timeout):
             with talking():
                 store = self._client()
-                if found := _poll(announced, self._join_timeout):
+                if found := _poll(announced, self.join_timeout):
                     return found.decode().split()[0]
         raise GaveUp(
             f"{place.name(0)} did not answer at {place.host}:{self._port} within "
-            f"{self._join_timeout:g} s. Check that it has started and that the address is right, "
+            f"{self.join_timeout:g} s. Check that it has started and that the address is right, "
             "or raise parallel.join_timeout."
         )
 

@@ -20,7 +20,6 @@ from surefoot.guard.host import Diverged, OutOfRemedies
 from surefoot.guard.scaling import Scale
 from surefoot.parallel.links import Link, answer_calls
 from surefoot.parallel.meeting import Meeting
-from surefoot.quantities import as_seconds
 from surefoot.training.asynchronous.desk import Desk
 from surefoot.training.asynchronous.shards import Shards
 from surefoot.training.lessons import Lessons, learn
@@ -39,7 +38,7 @@ class _Guest:
 class ChiefLoop(Loop):
     def open(self, meeting: Meeting) -> None:
         learner, parallel = self.learner, self.settings.parallel
-        self._timeout, self._join_timeout = meeting.timeout, as_seconds(parallel.join_timeout)
+        self._timeout, self._join_timeout = meeting.timeout, meeting.join_timeout
         self._desk = Desk[Turn, Done](self._turns, self.state.step, parallel.max_staleness)
         self._shards = Shards(meeting, learner.optimizer, self.settings)
         self._chores = queue.SimpleQueue[Callable[[], None]]()
@@ -129,17 +128,15 @@ class ChiefLoop(Loop):
         """Read the weights as they pass, for the running average and for rollbacks."""
         learner, kit, step = self.learner, self.learner.kit, self.state.step
         calm = self._settled and kit.recovery.trend.settled
-        snapshot = calm and kit.recovery.history.due(step + 1)
-        if snapshot or learner.average.is_due(step):
-            if snapshot:
-                self._shards.fetch(step)
-            else:
-                self._shards.pull()
-            if learner.damage():
-                return
-            learner.update_average()
-            if snapshot:
+        if calm and kit.recovery.history.due(step + 1):
+            self._shards.fetch(step)
+            if not learner.damage():
+                learner.update_average()
                 self._snapshot()
+        elif learner.average.is_due(step):
+            self._shards.pull()
+            if not learner.damage():
+                learner.update_average()
 
     def _snapshot(self) -> None:
         kit = self.learner.kit

@@ -19,7 +19,7 @@ from surefoot.training.optimizer import Optimizer
 from surefoot.training.settings import Optim
 
 Tensors = dict[str, Tensor]
-_LAGS = 64
+_LAGS, _LATE = 64, 0.5
 
 
 def serve(meeting: Meeting) -> NoReturn:
@@ -65,12 +65,14 @@ class Shard:
         self._optimizer = Optimizer(self._weights, ids, Optim(**optim))
         self._optimizer.load_state_dict(state)
         self._changed = {n: torch.zeros(len(self._weights[n]), dtype=torch.int64) for n in tables}
-        self._era = era
+        self._era, self._holds_gradients = era, False
         return None, {}
 
     def fetch(self, _: Tensors, floor: int) -> Message:
         """Everything. A step up to `floor` that comes in late must not change it."""
         self.ping({}, floor)
+        if self._holds_gradients:
+            self._update()
         return None, flattened(self._weights, self._optimizer.state_dict())
 
     def ping(self, _: Tensors, floor: int) -> Message:
@@ -96,13 +98,12 @@ class Shard:
         staleness: int,
         rates: list[float],
     ) -> Message:
-        """Replies whether the step is in the weights."""
+        """Replies whether the step has been taken."""
         if step <= self._floor or step in self._applied:
             return True, {}
         if era != self._era or self._version - version > staleness:
             return False, {}
         trust = self._trust(self._version - version)
-        self._version += 1
         self._applied.add(step)
         for name, parts in by_parameter(tensors).items():
             weight, values = self._weights[name], parts["gradient"]
@@ -110,13 +111,20 @@ class Shard:
                 values = wire.widen(values, parts["unit"], weight.new_empty(values.shape))
             values = values * trust if trust < 1 else values
             if "rows" in parts:
-                self._changed[name][parts["rows"].long()] = self._version
+                self._changed[name][parts["rows"].long()] = self._version + 1
                 values = sum_rows(parts["rows"][:, None], values, weight.shape)
-            weight.grad = values
+            weight.grad = values if weight.grad is None else weight.grad + values
         for group, rate in zip(self._optimizer.param_groups, rates, strict=True):
             group["lr"] = rate
-        self._optimizer.step()
+        # An update of its own would make a punctual gradient late in turn, so it joins the next.
+        self._holds_gradients = True
+        if trust > _LATE:
+            self._update()
         return True, {}
+
+    def _update(self) -> None:
+        self._optimizer.step()
+        self._version, self._holds_gradients = self._version + 1, False
 
     def _trust(self, lag: int) -> float:
         """A gradient that lags more than most counts for less. Equal workers lose nothing."""
