@@ -42,6 +42,8 @@ class Equipment:
     """For a host whose step is one batch, so that its last backward pass is known."""
     summed: bool = False
     """The update is by the gradient of the summed loss, once that of the mean is clipped."""
+    deferred: bool = False
+    """For a host that calls `update` itself, once its own hooks have seen the gradients."""
     cut: Cut = field(default_factory=Cut)
     ledger: Ledger = field(default_factory=Ledger)
     steps: int = 0
@@ -58,6 +60,11 @@ class Equipment:
 
     def take_notes(self, notes: tuple[Scale, list[str]]) -> None:
         self.scale, self.runner.precision.in_fp32 = notes
+
+    def update(self, step: int) -> None:
+        self.torn = not self.updater.step()
+        if self.torn and self.host.group.size == 1:  # other ranks hear of it in the next step
+            self.mend_torn_update(step)
 
     def verify(self, by_experiment: bool = False) -> bool:
         damage = diagnosis.damage(self.runner, self.recovery.usual_norm)

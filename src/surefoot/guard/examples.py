@@ -66,6 +66,10 @@ class Examples:
     def share(self, members: Members) -> Members:
         return members
 
+    def label(self, member: int) -> tuple[Hashable, ...] | None:
+        """What tells the user more than its place does, about an example that has no id."""
+        return None
+
     def windows(self, member: int) -> "Examples | None":
         """An example as several smaller ones with its id, where that is possible."""
         return None
@@ -75,10 +79,7 @@ class Examples:
         return not self.is_part and len(members) == self.count == members[-1] + 1 - members[0]
 
     def loss(self, members: Members) -> Loss:
-        batch = self.batch if self.as_given(members) else self._take(members)
-        # A loss function may pop from its batch, and the batch may have to run again.
-        batch = copy.copy(batch) if isinstance(batch, MutableMapping) else batch
-        return as_loss(self._loss_fn(batch))
+        return as_loss(self._loss_fn(self._piece(members)))
 
     def copied(self, members: Members) -> "Examples":
         """Some of the examples, safe from a loader that reuses its tensors."""
@@ -86,6 +87,11 @@ class Examples:
         part = Examples(self._take(members), self._loss_fn, ids, self._split)
         part.is_part = True
         return part
+
+    def _piece(self, members: Members) -> Any:
+        batch = self.batch if self.as_given(members) else self._take(members)
+        # A loss function may pop from its batch, and the batch may have to run again.
+        return copy.copy(batch) if isinstance(batch, MutableMapping) else batch
 
     def _take(self, members: Members) -> Any:
         if self._split:

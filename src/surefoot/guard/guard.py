@@ -35,6 +35,7 @@ class Guard:
     Make it once the model is on its device. docs/guard.md says what it does about each fault.
     """
 
+    _runner_kind: type[Runner] = Runner
     _recovery_kind: type[Recovery] = Recovery
 
     def __init__(
@@ -55,7 +56,7 @@ class Guard:
         rule = loss_scale if isinstance(loss_scale, LossScale) else LossScale(loss_scale)
         rule = rule if precision == "fp16" else NO_SCALING
         model = getattr(model, "_orig_mod", model)  # what torch.compile has wrapped
-        runner = Runner(model, precision, rehearse, _as_limit(memory_limit))
+        runner = self._runner_kind(model, precision, rehearse, _as_limit(memory_limit))
         updater = Updater(_as_list(optimizer), _as_list(scheduler))
         runner.parameters = updater.parameters()
         _check_arguments(runner, clip_norm, max_bad_fraction)

@@ -207,13 +207,12 @@ class Step:
         clipping = gradients.clipping(totals.grad_norm, kit.clip_norm)
         factor = totals.factor * totals.weight if kit.summed else totals.factor
         gradients.multiply(totals.gradients, factor * clipping)
-        kit.torn = not kit.updater.step()
         kit.scale = kit.rule.after_step(kit.scale, totals.largest_gradient)
         if kit.cut.limit < math.inf and kit.cut.after_step():
             message = f"Step {self.number}: trying larger micro-batches again."
             kit.host.emit(notice("grown-back", message, step=self.number, limit=kit.cut.limit))
-        if kit.torn and self._group.size == 1:  # other ranks hear of it in the next step
-            kit.mend_torn_update(self.number)
+        if not kit.deferred:
+            kit.update(self.number)
 
     def _roll_back(self, evidence: str, target: Snapshot | None = None) -> Next:
         kit = self._kit
@@ -247,7 +246,8 @@ class Step:
         if examples.named:
             return [examples.ids[member], code, reason, True]
         place = self._attempt.exclude_at(examples, member)
-        return [[self._group.rank, place] if self._group.size > 1 else place, code, reason, False]
+        where = [self._group.rank, place] if self._group.size > 1 else place
+        return [examples.label(member) or where, code, reason, False]
 
     def _exclude(self, reports: list[dict[str, Any]]) -> bool:
         found = {as_id(one): (*rest,) for report in reports for one, *rest in report["bad"]}
