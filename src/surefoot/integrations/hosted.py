@@ -1,0 +1,146 @@
+"""The guard inside a trainer that owns the loop, the hooks, the clipping and the schedule."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from surefoot.errors import InputError, did_you_mean
+from surefoot.events import Event, Listener
+from surefoot.guard import gradients
+from surefoot.guard.attempt import Attempt
+from surefoot.guard.examples import Members
+from surefoot.guard.guard import Guard
+from surefoot.guard.host import Host
+from surefoot.guard.precision import Precision
+from surefoot.integrations.batches import Batch, Place
+from surefoot.parallel.group import Group
+
+_OF_THE_GUARD = "loss_scale rehearse memory_limit max_bad_fraction max_rollbacks on_event".split()
+_OF_THE_BATCH = ["split", "weight"]
+
+
+def checked(options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The `guard` argument of a drop-in."""
+    choices = _OF_THE_GUARD + _OF_THE_BATCH
+    for name in options or ():
+        if name not in choices:
+            raise InputError(f"guard has no option {name!r}. {did_you_mean(name, choices)}")
+    return dict(options or {})
+
+
+def refusal(what: str, way_out: str) -> InputError:
+    return InputError(f"Surefoot cannot guard {what}. {way_out}")
+
+
+def evaluating(
+    model: nn.Module, precision: str, options: Mapping[str, Any], state: Mapping[str, Any] | None
+) -> AbstractContextManager[None]:
+    """As `Guard.autocast`, for when there is no optimizer, and at most a guard's state."""
+    device = next((p.device for p in model.parameters()), torch.device("cpu"))
+    rules = Precision(model, precision, device, _rehearses(precision, options))
+    if state and state["precision"] == precision:
+        rules.in_fp32 = list(state["in_fp32"])
+    return rules.inference()
+
+
+class _Reporter(Host):
+    def __init__(self, group: Group, listener: Listener | None) -> None:
+        super().__init__(group, listener)
+        self.bad_examples: dict[int | str, str] = {}
+        self.events = 0
+
+    def name(self, example: Any) -> str:
+        return str(Place(*example))
+
+    def emit(self, entry: Event) -> None:
+        self.events += 1
+        if entry["code"] == "bad-example":
+            entry["id"] = Place(*entry["id"]).item
+            if entry["id"] is not None:
+                self.bad_examples[entry["id"]] = entry["reason"]
+        if entry["code"] == "out-of-memory" and "limit" in entry:
+            entry["message"] += " The gradient is the same if the loss is a mean over its examples."
+        super().emit(entry)
+
+
+class HostedGuard(Guard):
+    """`apply` leaves the mean loss's gradient in place, and `update` steps the optimizer."""
+
+    def __init__(
+        self, model: nn.Module, optimizer: Any, precision: Any, options: Mapping[str, Any]
+    ) -> None:
+        _check(model)
+        given = {name: options[name] for name in _OF_THE_GUARD if name in options}
+        given["rehearse"] = _rehearses(precision, options)
+        super().__init__(model, optimizer, precision=precision, **given)
+        self._kit.deferred = self._kit.updater.lowering.steered = True
+        self.group = self._kit.host.group
+        self._latest: Attempt | None = None
+
+    @property
+    def bad_examples(self) -> dict[int | str, str]:
+        return dict(self.reporter.bad_examples)
+
+    @property
+    def share_of_rate(self) -> float:
+        """What rollbacks have left of the rate that the host's scheduler sets."""
+        return self._kit.updater.lowering.share
+
+    @property
+    def accumulating(self) -> bool:
+        return self._attempt is not None
+
+    def add(self, batch: Batch) -> None:
+        batch.number = len(self._attempt.parts) if self._attempt else 0
+        batch.rank = self.group.rank if self.group.size > 1 else None
+        self._accumulate(batch)
+        self._latest = self._attempt
+
+    def pieces_of(self, batch: Batch) -> list[Members]:
+        """The rows of each pass over the batch that is part of the present gradient."""
+        pieces = self._latest.pieces if self._latest else []
+        return [piece.members for piece in pieces if piece.examples is batch]
+
+    def discard(self) -> None:
+        """Forget the batches of a step that the host broke off."""
+        self._attempt = None
+
+    def clip(self, norm: float, limit: float) -> None:
+        """The norm is known already, which saves a pass over the gradients."""
+        values = gradients.values_of(self._kit.runner.parameters)
+        gradients.multiply(values, gradients.clipping(norm, limit))
+
+    def update(self) -> None:
+        self._kit.update(self._kit.steps)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"bad_examples": [*map(list, self.bad_examples.items())]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.reporter.bad_examples = dict(state["bad_examples"])
+
+    def _make_host(self, group: Group, listener: Listener | None) -> Host:
+        self.reporter = _Reporter(group, listener)
+        return self.reporter
+
+
+def _rehearses(precision: str, options: Mapping[str, Any]) -> bool:
+    """Both hosts have bf16 on a CPU, and it stays as it is. Neither has fp16 there."""
+    return bool(options.get("rehearse", precision == "fp16"))
+
+
+def _check(model: nn.Module) -> None:
+    for device in {parameter.device.type for parameter in model.parameters()} - {"cpu", "cuda"}:
+        raise refusal(f"weights on {device}", "Train on CUDA or on the CPU.")
+    parallel = isinstance(getattr(model, "_orig_mod", model), DistributedDataParallel)
+    for name, module in model.named_modules() if parallel else ():
+        if isinstance(module, nn.SyncBatchNorm) or getattr(module, "dist_sync_on_step", False):
+            raise refusal(
+                f"{name.removeprefix('module.')}, which waits for the other ranks in each pass",
+                "Use plain BatchNorm, and metrics without dist_sync_on_step.",
+            )

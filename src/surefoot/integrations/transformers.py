@@ -1,0 +1,263 @@
+"""`Trainer` and `Seq2SeqTrainer` with a guarded step. docs/drop-ins.md says what they change."""
+
+import json
+import math
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial, wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from surefoot import allocation
+from surefoot.errors import require
+from surefoot.guard.examples import Members
+from surefoot.guard.step import Outcome
+from surefoot.integrations.batches import Batch, summed, usual_weight
+from surefoot.integrations.hosted import HostedGuard, checked, evaluating, refusal
+from surefoot.integrations.indices import NotingLoader, Source, noting
+from surefoot.protocols import Loss
+
+if TYPE_CHECKING:
+    import transformers
+else:
+    transformers = require("transformers", "transformers", "The Trainer drop-in")
+
+__all__ = ["Seq2SeqTrainer", "Trainer"]
+
+_STATE = "surefoot.json"
+_USE_DDP = "Use DDP, started by torchrun, or keep transformers.Trainer for this run."
+_OVERRIDE_THE_LOSS = "Put your changes in compute_loss, and leave the backward pass to the guard."
+
+
+class Trainer(transformers.Trainer):
+    """It takes the arguments of `transformers.Trainer`, and `guard`, a mapping of options."""
+
+    model: Any
+    optimizer: Any
+
+    def __init__(self, *args: Any, guard: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
+        self._options = checked(guard)
+        self._guard: HostedGuard | None = None
+        self._resumed: dict[str, Any] | None = None
+        self._outcome: Outcome | None = None
+        """Of the step whose gradients wait for the optimizer."""
+        self._unlogged: list[Outcome] = []
+        self._loader: Any = None
+        self._sources = deque[Source | None]()
+        self._patches = ExitStack()
+        if super().training_step.__code__ is not transformers.Trainer.training_step.__code__:
+            raise refusal(
+                "a base class with its own training_step", "List Surefoot's Trainer after it."
+            )
+        super().__init__(*args, **kwargs)
+        self.add_callback(_Hooks(self))
+
+    @property
+    def bad_examples(self) -> Mapping[int | str, str]:
+        """The reason for each dataset index that a step has left out."""
+        return self._guard.bad_examples if self._guard else {}
+
+    def create_accelerator_and_postprocess(self) -> None:
+        _check_arguments(self.args)
+        super().create_accelerator_and_postprocess()
+        accelerator = self.accelerator
+        if (kind := accelerator.distributed_type.value) not in ("NO", "MULTI_CPU", "MULTI_GPU"):
+            raise refusal(f"a run under {kind}", _USE_DDP)
+        if accelerator.mixed_precision not in ("no", "fp16", "bf16"):
+            raise refusal(accelerator.mixed_precision, "Set bf16=True or fp16=True.")
+        self._precision = accelerator.mixed_precision.replace("no", "fp32")
+        # The guard casts and scales, since it has to turn both off for an experiment.
+        accelerator.native_amp, accelerator.scaler = False, None
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        self._guard = self._resumed = self._outcome = None
+        with self._patches:
+            return super().train(*args, **kwargs)
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        return self._noting(super().get_resumed_dataloader(dataloader, num_batches))
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+        self._sources.clear()
+        return super().get_batch_samples(map(self._note, epoch_iterator), *args, **kwargs)
+
+    def training_step(
+        self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None
+    ) -> Tensor:
+        """Returns the whole step's loss for its last batch, and 0 for those before it."""
+        if not self._guard or not self.is_in_train:
+            raise refusal("a training_step outside train()", "Use surefoot.Guard in your own loop.")
+        model.train()
+        self.optimizer.train()
+        source = self._sources.popleft() if self._sources else None
+        run, split = partial(self._run, model), self._options.get("split")
+        self._guard.add(Batch(self._prepare_inputs(inputs), run, source, split))
+        if (every := self.args.torch_empty_cache_steps) and self.state.global_step % every == 0:
+            allocation.recover()
+        if not self.accelerator.sync_gradients:
+            return torch.zeros((), device=self.args.device)
+        self._outcome = self._guard.apply()
+        self._unlogged.append(self._outcome)
+        return torch.full((), self._outcome.loss, device=self.args.device)
+
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._evaluating():
+            return super().prediction_step(*args, **kwargs)
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if self._guard and self._unlogged and {"loss", "learning_rate"} <= logs.keys():
+            outcomes, self._unlogged = self._unlogged, []
+            logs["learning_rate"] *= self._guard.share_of_rate
+            if skipped := sum(not outcome.applied for outcome in outcomes):
+                # For a step without a loss the host makes one up, which can be 0.
+                known = [outcome.loss for outcome in outcomes if math.isfinite(outcome.loss)]
+                logs["loss"] = sum(known) / len(known) if known else math.nan
+                logs["skipped_steps"] = skipped
+        super().log(logs, start_time)
+
+    def _clip_grad_norm(self, model: nn.Module) -> float:
+        guard, outcome = self._settled()
+        if outcome.applied:
+            guard.clip(outcome.grad_norm, self.args.max_grad_norm)
+        return outcome.grad_norm
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> float:
+        return self._settled()[1].grad_norm
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        super()._save_optimizer_and_scheduler(output_dir)
+        if self._guard and self.args.should_save:
+            Path(output_dir, _STATE).write_text(json.dumps(self._guard.state_dict()))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        super()._load_optimizer_and_scheduler(checkpoint)
+        if checkpoint and (path := Path(checkpoint, _STATE)).exists():
+            self._resumed = json.loads(path.read_text())
+
+    def _begin(self, loader: Any) -> None:
+        """The model and the optimizer are ready, and have been resumed."""
+        wrapper = self.optimizer
+        _check_training(self.model_wrapped, wrapper.optimizer)
+        if hasattr(self.model, "_original_forward"):  # another trainer's autocast is still on it
+            self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
+        guard = HostedGuard(self.model_wrapped, wrapper.optimizer, self._precision, self._options)
+        if self._resumed:
+            guard.load_state_dict(self._resumed)
+        self._guard, self._unlogged = guard, []
+        self._noting(loader)
+        step = wraps(wrapper.step)(lambda: self._update(wrapper))
+        self._patches.enter_context(_replaced(wrapper, "step", step))
+        self._patches.enter_context(_replaced(self.accelerator, "backward", _refuse_backward))
+
+    def _noting(self, loader: Any) -> Any:
+        """A loader that rank 0 reads for all the ranks has no indices to give the others."""
+        self._loader = None
+        if type(loader).__name__ == "DataLoaderShard" and not loader.skip_batches:
+            self._loader = loader.base_dataloader = noting(loader.base_dataloader)
+        return loader
+
+    def _note(self, batch: Any) -> Any:
+        known = isinstance(self._loader, NotingLoader) and self._loader.sources
+        self._sources.append(self._loader.sources.popleft() if known else None)
+        return batch
+
+    def _run(self, model: nn.Module, inputs: Any, rows: Members) -> Loss:
+        """The piece is shown to `compute_loss` as a whole step on one rank, to get its mean.
+
+        Some losses divide by `num_items_in_batch` and others take it and do not. This way they
+        agree.
+        """
+        with _replaced(self.args, "average_tokens_across_devices", False):
+            items = self._get_num_items_in_batch([inputs], self.args.device)
+            if weigh := self._options.get("weight"):
+                weight = float(weigh(inputs))
+            else:
+                weight = usual_weight(inputs, len(rows)) if items is None else float(items)
+            with self.compute_loss_context_manager():
+                mean: Any = self.compute_loss(model, inputs, num_items_in_batch=items)
+        return summed(mean, weight)
+
+    def _settled(self) -> tuple[HostedGuard, Outcome]:
+        if not self._guard or not self._outcome:
+            raise refusal("a training_step that does not call its own", _OVERRIDE_THE_LOSS)
+        return self._guard, self._outcome
+
+    def _update(self, wrapper: Any) -> None:
+        guard, outcome = self._settled()
+        self._outcome = None
+        # The host reads the first to hold the schedule still, and the scheduler the second.
+        wrapper._is_overflow, wrapper._opt_called = not outcome.applied, True
+        if outcome.applied:
+            guard.update()
+
+    def _evaluating(self) -> AbstractContextManager[None]:
+        if not self.is_in_train and (self.args.fp16_full_eval or self.args.bf16_full_eval):
+            return nullcontext()
+        if self._guard:
+            return self._guard.autocast()
+        return evaluating(self.model, self._precision, self._options, None)
+
+
+class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
+    """It takes the arguments of `transformers.Seq2SeqTrainer`, and `guard`."""
+
+
+class _Hooks(transformers.TrainerCallback):
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        self._trainer._begin(objects["train_dataloader"])
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        """No step has yet looked at the weights that the last update made."""
+        if (control.should_save or control.should_evaluate) and self._trainer._guard:
+            self._trainer._guard.verify()
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        if self._trainer._guard:
+            self._trainer._guard.discard()
+            self._trainer._guard.verify()
+
+
+@contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    own = vars(owner)
+    before = {name: own[name]} if name in own else {}
+    own[name] = value
+    try:
+        yield
+    finally:
+        del own[name]
+        own.update(before)
+
+
+def _refuse_backward(*_: Any, **__: Any) -> NoReturn:
+    raise refusal("a training_step that runs its own backward pass", _OVERRIDE_THE_LOSS)
+
+
+def _check_arguments(args: Any) -> None:
+    if args.deepspeed or args.deepspeed_plugin:
+        raise refusal("DeepSpeed, which owns the backward pass and the optimizer", _USE_DDP)
+    if args.fsdp:
+        raise refusal("FSDP, under which no rank can run a batch again alone", _USE_DDP)
+    if args.parallelism_config:
+        raise refusal("tensor, context or sequence parallelism", _USE_DDP)
+
+
+def _check_training(model: nn.Module, optimizer: Any) -> None:
+    if isinstance(model, nn.DataParallel):
+        raise refusal(
+            "DataParallel, which transformers uses when one process sees several GPUs",
+            "Start the script with torchrun, or pick one GPU with CUDA_VISIBLE_DEVICES.",
+        )
+    if any(type(parameter).__name__ == "DTensor" for parameter in model.parameters()):
+        raise refusal("a model that was sharded as it loaded", _USE_DDP)
+    if type(optimizer).__name__ in ("Lomo", "AdaLomo", "LayerWiseDummyOptimizer"):
+        raise refusal(
+            "an optimizer that steps during the backward pass", "Choose another, such as adamw."
+        )

@@ -1,0 +1,246 @@
+"""What the two drop-ins promise alike, each against its own host as it comes."""
+
+import math
+import sys
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import IterableDataset, default_collate
+
+import surefoot
+from integrations import runs
+from integrations.runs import Job, Regressor, rows, weights
+from loops import Hungry, address_space, distance, gradient
+from surefoot.processes import Crew
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's resource limits")
+
+
+@pytest.fixture(params=["transformers", "lightning"])
+def job(request, tmp_path):
+    return partial(Job, request.param, tmp_path)
+
+
+def farthest(ours, reference):
+    return max(distance(a, b) for a, b in zip(ours.gradients, reference.gradients, strict=True))
+
+
+def overflowing():
+    model = Regressor(nn.LayerNorm(32))
+    model.network[0].weight.data *= 1e5
+    return model
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"clip": 0.3, "shuffle": True}, {"accumulate": 2}, {"precision": "bf16"}],
+    ids=str,
+)
+def test_a_healthy_run_has_the_stock_gradients_rates_and_logs(job, settings):
+    ours, stock = (
+        job(rows(64), Regressor(nn.Dropout(0.2)), guarded, epochs=2, **settings).run()
+        for guarded in (True, False)
+    )
+    assert farthest(ours, stock) < 1e-5
+    assert ours.losses == pytest.approx(stock.losses, rel=1e-5)
+    assert (ours.rates, ours.events) == (stock.rates, [])
+
+
+def test_accumulated_batches_of_unequal_size_give_the_gradient_of_one_large_batch(job):
+    ours, stock = job(rows(11), accumulate=2).run(), job(rows(11), guarded=False, batch=11).run()
+    assert farthest(ours, stock) < 1e-5
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_step_with_a_nan_row_is_the_step_without_it(job, accumulate):
+    data = rows(16, bad=[5])
+    ours = job(data, batch=16 // accumulate, accumulate=accumulate).run()
+    assert farthest(ours, job(data[:5] + data[6:], guarded=False, batch=15).run()) < 1e-5
+    assert ours.trainer.bad_examples == {5: "Its loss is nan"}
+    assert all(map(math.isfinite, ours.losses))
+    assert weights(job(data, guarded=False).run().model).isnan().all()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_shuffled_row_is_named_by_its_index_in_every_epoch(job, workers):
+    ours = job(rows(64, bad=[37]), shuffle=True, workers=workers, epochs=2).run()
+    assert [entry["id"] for entry in ours.events] == [37, 37]
+    assert "Dataset item 37: Its loss is nan. Left out" in ours.events[0]["message"]
+
+
+def test_a_collate_function_that_reorders_costs_no_good_row(job):
+    def backwards(items):
+        return default_collate(items[::-1])
+
+    data = rows(8, bad=[2])
+    ours = job(data, collate=backwards, epochs=2).run()
+    assert farthest(ours, job(data[:2] + data[3:], guarded=False, epochs=2).run()) < 1e-5
+    assert "Row 5 of batch 0 (dataset item 5, unless" in ours.events[0]["message"]
+
+
+def test_a_row_of_a_stream_is_named_by_its_place(job):
+    class Stream(IterableDataset):
+        def __len__(self):
+            return 24
+
+        def __iter__(self):
+            return iter(rows(24, bad=[11]))
+
+    ours = job(Stream()).run()
+    assert ours.events[0]["message"].startswith("Step 2: Row 3 of batch 0: Its loss is nan")
+    assert (len(ours.gradients), ours.trainer.bad_examples) == (3, {})
+
+
+def test_an_overflow_is_repaired_for_training_and_evaluation(job):
+    ours = job(rows(64), overflowing(), precision="fp16").run()
+    exact = job(rows(64), overflowing(), guarded=False).run()
+    assert ours.codes() == ["overflow"]
+    assert 0 < farthest(ours, exact) < 0.02
+    assert ours.dev_loss() == pytest.approx(exact.dev_loss(), rel=0.01)
+
+
+@linux
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_failed_allocation_changes_neither_the_gradients_nor_the_logs(job, backward):
+    def hungry(guarded):
+        return job(rows(64), Regressor(Hungry(200, backward)), guarded, batch=16, accumulate=2)
+
+    free = job(rows(64), Regressor(nn.Identity()), False, batch=16, accumulate=2).run()
+    with address_space(1500):
+        ours = hungry(True).run()
+        with pytest.raises(RuntimeError, match="DefaultCPUAllocator"):
+            hungry(False).run()
+    assert farthest(ours, free) < 1e-5
+    assert ours.losses == pytest.approx(free.losses, rel=1e-5)
+    assert ours.codes() == ["out-of-memory"]
+
+
+def spoil_at(step):
+    def spoil(job):
+        if len(job.gradients) == step:
+            job.model.network[0].weight.data[0, 0] = math.nan
+
+    return spoil
+
+
+def test_a_rollback_lowers_the_rate_under_the_hosts_schedule(job):
+    ours = job(rows(96), after_update=spoil_at(7)).run()
+    shares = [rate / (0.05 * 0.99**step) for step, rate in enumerate(ours.rates)]
+    assert shares == pytest.approx([1] * 7 + [0.9] * 5)
+    assert ours.codes() == ["diverged"]
+
+
+@pytest.mark.parametrize(("step", "save_every"), [(6, 6), (8, 0)])
+def test_weights_that_an_update_has_spoiled_are_neither_saved_nor_returned(job, step, save_every):
+    ours = job(rows(64), after_update=spoil_at(step), save_every=save_every).run()
+    assert weights(ours.model).isfinite().all()
+    if save_every:
+        assert job(rows(64)).run(resume=step).codes() == []
+
+
+def test_a_resume_keeps_what_the_guard_had_learned(job):
+    def run(resume=None):
+        data = rows(32, bad=[3])
+        return job(data, overflowing(), precision="fp16", epochs=2, save_every=4).run(resume)
+
+    whole, resumed = run(), run(resume=4)
+    assert {"overflow", "loss-scale"} <= {entry["code"] for entry in whole.events}
+    assert [entry["code"] for entry in resumed.events] == ["bad-example"]
+    assert torch.equal(weights(resumed.model), weights(whole.model))
+
+
+@pytest.mark.parametrize("guarded_first", [False, True])
+def test_either_trainer_resumes_from_the_others_checkpoint(job, guarded_first):
+    whole = job(rows(32), guarded=guarded_first, epochs=2, save_every=4).run()
+    resumed = job(rows(32), guarded=not guarded_first, epochs=2).run(resume=4)
+    assert len(resumed.gradients) == 4
+    assert distance(weights(resumed.model), weights(whole.model)) < 1e-6
+
+
+def test_data_that_is_wrong_as_a_whole_stops_the_run_with_good_weights(job):
+    ours = job(rows(64, bad=[9, 20]), options={"max_bad_fraction": 0})
+    with pytest.raises(surefoot.GaveUp, match="Dataset item 9: Its loss is nan"):
+        ours.run()
+    assert weights(ours.model).isfinite().all()
+
+
+class Packed(Regressor):
+    """Its inputs are one long vector, so only the user can cut them."""
+
+    def forward(self, x, labels):
+        return super().forward(x.view(len(labels), -1), labels)
+
+
+def test_a_batch_that_cannot_be_cut_is_refused_until_split_says_how(job):
+    def pack(items):
+        batch = default_collate(items)
+        return batch | {"x": batch["x"].flatten()}
+
+    def split(batch, positions):
+        x = batch["x"].view(len(batch["labels"]), -1)
+        return {"x": x[positions].flatten(), "labels": batch["labels"][positions]}
+
+    data = rows(16, bad=[12])
+    with pytest.raises(
+        surefoot.InputError, match=r'differ in length: \[8, 64\]. Pass guard={"split'
+    ):
+        job(data, Packed(), collate=pack).run()
+    ours = job(data, Packed(), collate=pack, options={"split": split}).run()
+    assert farthest(ours, job(data[:12] + data[13:], guarded=False).run()) < 1e-5
+
+
+def test_weight_says_what_the_loss_is_a_mean_over(job):
+    class Positives(Regressor):
+        def forward(self, x, labels):
+            return super().forward(x[labels[:, 0] > 0], labels[labels[:, 0] > 0])
+
+    options = {"weight": lambda batch: (batch["labels"] > 0).sum()}
+    ours = job(rows(16), Positives(), batch=2, accumulate=8, options=options).run()
+    whole = Positives()
+    whole(**default_collate(rows(16)))["loss"].backward()
+    assert distance(ours.gradients[0], gradient(whole)) < 1e-5
+
+
+def test_an_unknown_option_suggests_the_nearest(job):
+    with pytest.raises(surefoot.InputError, match="Did you mean memory_limit"):
+        job(rows(8), options={"memory_limits": "1GB"}).run()
+
+
+@pytest.fixture(scope="module")
+def on_both(tmp_path_factory):
+    def call(function, *arguments):
+        for rank in range(2):
+            crew.call(rank, function, rank, *arguments)
+        answers = [crew.receive(timeout=180) for _ in range(2)]
+        assert all(answers), "a rank hangs"
+        return [answer.body for answer in answers]
+
+    with Crew(2) as crew:
+        call(runs.join, tmp_path_factory.mktemp("ranks") / "meeting")
+        yield call
+
+
+@linux
+@pytest.mark.parametrize(
+    ("fault", "codes"),
+    [
+        ("none", []),
+        ("row", ["bad-example"]),
+        ("batch", ["bad-example"]),
+        ("memory", ["out-of-memory"]),
+    ],
+)
+def test_a_fault_on_one_rank_of_ddp_is_cured_on_both(on_both, job, fault, codes):
+    first, second = on_both(runs.on_a_rank, *job.args, fault)
+    assert first == second
+    assert (first["codes"], first["bad"]) == (codes, [25] * ("bad-example" in codes))
+    assert len(first["losses"]) == 4 and all(map(math.isfinite, first["losses"]))
+
+    def without_nan(items):
+        return default_collate([item for item in items if item["x"].isfinite().all()])
+
+    data = rows(64, bad=first["bad"])
+    alone = job(data, Regressor(nn.Identity()), False, batch=16, collate=without_nan).run()
+    assert distance(torch.tensor(first["weights"]), weights(alone.model)) < 1e-6
