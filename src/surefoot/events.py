@@ -15,6 +15,8 @@ from surefoot.files import is_disk_full, to_json
 
 Event = dict[str, Any]
 Listener = Callable[[Event], None]
+UNLOGGED = ("graph", "embeddings")
+"""Kinds that are too bulky for the log, and go only to the views."""
 _MOST_WAITING = 20_000
 
 
@@ -74,24 +76,22 @@ def log_trouble() -> Listener:
     return listen
 
 
-class EventLog:
-    """Appends whole lines to a JSON Lines file. While the disk is full, they wait in memory."""
+class Appender:
+    """Appends whole records to a file. While the disk is full, they wait in memory."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._waiting = path, deque[bytes]()
         self._dropped = 0
-        if path.exists():
-            os.truncate(path, _end_of_last_line(path))  # a kill can leave half a line
 
     @property
     def unwritten(self) -> int:
         return len(self._waiting) + self._dropped
 
-    def write(self, entry: Event) -> None:
-        if len(self._waiting) >= _MOST_WAITING and entry.get("kind") == "progress":
+    def append(self, record: bytes, dispensable: bool) -> None:
+        if len(self._waiting) >= _MOST_WAITING and dispensable:
             self._dropped += 1
         else:
-            self._waiting.append(to_json(entry).encode() + b"\n")
+            self._waiting.append(record)
         self.flush()
 
     def flush(self) -> None:
@@ -108,6 +108,18 @@ class EventLog:
         except OSError as error:
             if not is_disk_full(error):
                 raise
+
+
+class EventLog(Appender):
+    """A JSON Lines file."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        if path.exists():
+            os.truncate(path, _end_of_last_line(path))  # a kill can leave half a line
+
+    def write(self, entry: Event) -> None:
+        self.append(to_json(entry).encode() + b"\n", entry.get("kind") == "progress")
 
     def incidents(self) -> dict[str, int]:
         """How many of each code the whole log holds."""

@@ -1,4 +1,4 @@
-"""`diagnose`."""
+"""`report` and `diagnose`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -8,6 +8,18 @@ import typer
 from surefoot.cli import options
 from surefoot.files import to_json
 from surefoot.report import words
+
+
+def report(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder. It may be training.")],
+    out: Annotated[Path | None, typer.Option(help="[default: RUN/report.html]")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Write one HTML page on what has happened in a run."""
+    from surefoot.report import page
+
+    result = page.write(run, out)
+    print(to_json(result) if as_json else f"{result['verdict']}\nThe report is {result['out']}.")
 
 
 def diagnose(

@@ -119,10 +119,8 @@ def _settings(config: Path | None, assignments: list[str] | None, **flags: objec
 
 
 def _train(settings: Settings, fresh: bool, as_json: bool) -> None:
-    from surefoot.report.terminal import Terminal
-    from surefoot.training import supervisor
+    from surefoot.api import train_with
 
-    with Terminal() as terminal:
-        summary = supervisor.train(settings, fresh, terminal)
+    summary = train_with(settings, fresh)
     if "rank" not in summary:  # rank 0 speaks for all
         print(to_json(summary) if as_json else words.summary(summary))

@@ -1,17 +1,13 @@
-"""How far each module's values are from the end of fp16's range."""
+"""`fp16 audit`: whether a model fits in fp16's range, and where large values begin."""
 
-import math
+from collections import deque
 from typing import Any
-
-import torch
 
 from surefoot.errors import InputError
 from surefoot.fp16.samples import Inputs
 from surefoot.fp16.subjects import Subject
-from surefoot.guard.tracing import watching
+from surefoot.guard.headroom import by_module
 from surefoot.tasks.seq2seq.rescaling import LARGEST, MARGIN
-
-_MASKS_FROM = 1e9  # attention masks are this large on purpose
 
 
 def audit(subject: Subject) -> dict[str, Any]:
@@ -29,29 +25,11 @@ def audit(subject: Subject) -> dict[str, Any]:
 
 
 def ranked(network: Any, inputs: list[Inputs]) -> list[dict[str, Any]]:
-    """In fp32, least headroom first. A module is judged by its output, products and weights."""
+    """In fp32, least headroom first."""
     for name, parameter in network.named_parameters():
         if not parameter.isfinite().all():
             raise InputError(f"{name} is not finite even in fp32. Use an earlier checkpoint.")
-    with torch.no_grad(), watching(network, masks_from=_MASKS_FROM) as readings:
-        for one in inputs:
-            network(**one)
-    found: dict[tuple[str, str], float] = {}
-    for (module, place, _), reading in readings.items():
-        found[module, place] = max(found.get((module, place), 0), reading.peak)
-    for name, parameter in network.named_parameters():
-        key = name.rpartition(".")[0], "weights"
-        found[key] = max(
-            found.get(key, 0), float(parameter.abs().max()) if parameter.numel() else 0
-        )
-    modules = []
-    for module in dict.fromkeys(module for module, _ in found if module):
-        peaks = {one: found.get((module, one), 0) for one in ("output", "inside", "weights")}
-        where = max(peaks, key=peaks.__getitem__)
-        peak, taken = peaks[where], found.get((module, "input"), 0)
-        about = {"headroom": LARGEST / peak if peak else math.inf, "place": where, "input": taken}
-        modules.append({"module": module, "peak": peak, **about})
-    return sorted(modules, key=lambda one: (one["headroom"], -one["module"].count(".")))
+    return by_module(network, lambda: deque((network(**one) for one in inputs), maxlen=0))
 
 
 def origins(modules: list[dict[str, Any]], margin: float) -> list[str]:

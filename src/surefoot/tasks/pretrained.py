@@ -43,3 +43,9 @@ def set_dropout(config: Any, rate: float | None) -> None:
     for name, value in config.to_dict().items() if rate is not None else ():
         if "drop" in name and isinstance(value, float) and not ("layerdrop" in name and rate):
             setattr(config, name, rate)
+
+
+def embeddings(network: Any, tokenizer: Any, most: int) -> tuple[list[str], Any]:
+    """The first tokens, which in most vocabularies are the commonest."""
+    table = network.get_input_embeddings().weight[: min(most, len(tokenizer))]
+    return list(map(str, tokenizer.convert_ids_to_tokens(list(range(len(table)))))), table

@@ -22,6 +22,8 @@ RECORD = "run.json"
 # In the order that `--fresh` moves them: what a kill halfway leaves can still be resumed.
 _CONTENTS = (
     "summary.json",
+    "report.html",
+    "tensorboard",
     "failures",
     "model",
     "checkpoints",
@@ -46,6 +48,7 @@ MAY_CHANGE = (
     "guard.",
     "checkpoints.",
     "parallel.",
+    "report.",
 )
 
 
@@ -104,11 +107,12 @@ class RunFolder:
     def begin(
         self, given: Settings, settings: Settings, inputs: Inputs, found: list[Problem]
     ) -> None:
-        """Write down what is about to run. Until it ends there is no summary.
+        """Write down what is about to run. Until it ends there is no summary, and no old report.
 
         `found` are the rows that had failed in the model by the checkpoint that it starts from.
         """
         self._summary.unlink(missing_ok=True)
+        (self.path / "report.html").unlink(missing_ok=True)
         values = {k: v for k, v in settings.flat().items() if not k.startswith(MAY_CHANGE)}
         earlier = self.record()
         chosen = earlier["chosen"] if earlier else sorted(given.chosen().keys() & values.keys())

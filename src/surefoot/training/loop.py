@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
 
+import torch
 from torch import nn
 
 from surefoot.data.corpus import Corpus
@@ -19,6 +20,7 @@ from surefoot.guard.host import OutOfRemedies
 from surefoot.parallel.meeting import Meeting
 from surefoot.tasks.base import Moment, Task, lower_is_better
 from surefoot.training.failures import Failures
+from surefoot.training.inspection import Inspector
 from surefoot.training.job import Job
 from surefoot.training.meter import Meter
 from surefoot.training.saving import Saver
@@ -47,6 +49,7 @@ class Loop:
         self.plan = job.plan()
         self._failures = Failures(job, learner, saver.best_model.spec, emit)
         self._validator = Validator(job.settings, learner, state, emit, stop_requested)
+        self._inspector = Inspector(job, learner, state, emit, stop_requested)
         self.stopping = False
         self._turns = self._plan_turns()
         self._relayed: set[str] = set()
@@ -63,7 +66,8 @@ class Loop:
                 self._evaluate()
             if self.stopping or self.reason_to_end():
                 break
-            self.saver.save_if_due()
+            with self._meter.timing("saving"):
+                self.saver.save_if_due()
             self._advance()
             self.learner.update_average()
         self.saver.finish(self.stop_requested)
@@ -100,6 +104,7 @@ class Loop:
             rows, turn.factor, [self.stop_requested(), elapsed]
         )
         self.stopping = stops > 0
+        self._meter.spent["making batches"] += rows.seconds_collating
         self._arrive(turn, [Done.of(outcome, rows)], elapsed)
         self._report(scheduled)
 
@@ -145,6 +150,8 @@ class Loop:
             peak = self.state.factor * learner.optimizer.peaks[0]
             figures["lr"] = peak * learner.kit.updater.lowering.share
             figures["micro_batch"] = min(learner.micro_batch, self.plan.batch_size)
+            if learner.group.device.type == "cuda":
+                figures["gpu_memory"] = torch.cuda.max_memory_allocated(learner.group.device)
             self.emit(event("progress", epoch=self.spent().epochs, **figures, **scheduled))
 
     def _evaluate(self) -> None:
@@ -154,15 +161,17 @@ class Loop:
         if statistics := self.task.statistics(self.learner.model):
             self.emit(event("statistics", step=state.step, modules=statistics))
         scores = self.score(self.task.during_training(), self.learner.model, self.job.dev_sample)
-        self._clock += time.perf_counter() - started
+        self._clock += (took := time.perf_counter() - started)
         if scores is None:
             return
         gain, metric = self._gain(scores), self.task.metric
         state.evaluation_due, state.without_gain = False, 0 if gain > 0 else state.without_gain + 1
         if gain >= 0:  # on a tie the later model wins: it has trained more
             state.best = {"step": state.step, "metric": metric, "score": scores[metric], **scores}
-        self.saver.after_evaluation(float(scores[metric]), bool(self.reason_to_end()))
-        self.emit(event("evaluation", step=state.step, scores=scores, best=gain >= 0))
+        with self._meter.timing("saving"):
+            self.saver.after_evaluation(float(scores[metric]), bool(self.reason_to_end()))
+        self.emit(event("evaluation", step=state.step, scores=scores, best=gain >= 0, seconds=took))
+        self._clock += self._inspector.inspect(is_last=bool(self.reason_to_end()))
 
     def _gain(self, scores: dict[str, Any]) -> float:
         metric = self.task.metric

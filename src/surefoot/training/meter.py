@@ -1,7 +1,9 @@
 """Running figures between two progress events."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from surefoot.training.state import State
@@ -20,6 +22,8 @@ class Meter:
         self._loss = self._weight = self._largest_norm = 0.0
         self._parts: Counter[str] = Counter()
         self._skipped = self._excluded = 0
+        self.spent = defaultdict[str, float](float)
+        """Seconds of the training time, by what else they went to."""
         self._since = time.perf_counter()
         self._units, self._seconds = self._state.units, self._state.seconds
 
@@ -33,6 +37,12 @@ class Meter:
             self._weight += done.weight
             self._parts.update({name: part * done.weight for name, part in done.parts.items()})
             self._largest_norm = max(self._largest_norm, done.grad_norm)
+
+    @contextmanager
+    def timing(self, what: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.spent[what] += time.perf_counter() - started
 
     def figures(self, progress: float) -> dict[str, Any] | None:
         """Every two seconds, and before an evaluation, those since the last time."""
@@ -52,6 +62,8 @@ class Meter:
             "loss_scale": self._scale,
             "grad_norm": self._largest_norm,
             "rate": (state.units - self._units) / max(seconds, 1e-3),
+            "seconds": seconds,
+            "spent": {what: round(some, 4) for what, some in self.spent.items()},
             "seconds_left": (now - self._began) * (1 - progress) / done,
         }
         self._reset()

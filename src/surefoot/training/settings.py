@@ -214,6 +214,13 @@ class Parallel(Section):
     """Which server or worker it is, from 0."""
 
 
+class Report(Section):
+    tensorboard: bool = True
+    """Whether to write `tensorboard/`."""
+    inspect: bool = True
+    """Whether to log sample predictions, fp16 headroom, embeddings and the model's graph."""
+
+
 class Settings(Section):
     task: str = "tagging"
     """`tagging`, `seq2seq`, `speech`, or `module:factory` (`--task`)."""
@@ -235,6 +242,7 @@ class Settings(Section):
     guard: Guard = Guard()
     checkpoints: Checkpoints = Checkpoints()
     parallel: Parallel = Parallel()
+    report: Report = Report()
 
     @property
     def recipe(self) -> Recipe:

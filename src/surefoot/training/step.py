@@ -1,6 +1,7 @@
 """The engine's side of the guard, which is its only way to take a step."""
 
 import hashlib
+import time
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from functools import cached_property
@@ -49,6 +50,7 @@ class Rows(Examples):
         self._pool, self._places = pool, np.arange(len(pool)) if places is None else places
         self.count, self.micro_batch = len(self._places), micro_batch
         self._task, self._model, self._group = task, model, group
+        self.seconds_collating = 0.0
 
     def table(self) -> pa.Table:
         return self._pool.take(self._places)
@@ -83,7 +85,9 @@ class Rows(Examples):
         return None if windows is None else self._alone(windows)
 
     def loss(self, members: Members) -> Loss:
+        started = time.perf_counter()
         inputs = self._task.collate(self._model, self._take(members))
+        self.seconds_collating += time.perf_counter() - started
         return as_loss(self._task.loss(self._model, to_device(inputs, self._group.device)))
 
     def copied(self, members: Members) -> "Rows":
@@ -220,6 +224,17 @@ class Learner(Guard):
     @property
     def micro_batch(self) -> float:
         return min(self._micro, self.kit.cut.limit, self.kit.cut.ceiling)
+
+    def bytes_held(self) -> dict[str, int]:
+        """What stays in memory, whatever the batch. A table's sparse gradient is not counted."""
+        optimizer = self.optimizer
+        kinds = {
+            "weights": list(self.model.parameters()),
+            "gradients": [p for p in optimizer.named.values() if id(p) not in optimizer.tables],
+            "optimizer": [t for state in optimizer.state.values() for t in state.values()],
+            "running average": list(self.average.weights.values()),
+        }
+        return {kind: sum(t.nbytes for t in tensors) for kind, tensors in kinds.items()}
 
     def left_out(self) -> dict[RowId, tuple[str, str]]:
         """The code and reason of each training row that has been quarantined."""

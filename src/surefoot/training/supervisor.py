@@ -3,6 +3,7 @@
 import os
 import signal
 import tempfile
+import time
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -13,7 +14,7 @@ from surefoot import machine
 from surefoot.data.cache import Cache
 from surefoot.data.entry import CacheDamaged
 from surefoot.errors import GaveUp, Stopped, SurefootError
-from surefoot.events import Event, EventLog, Listener, event, incident, notice
+from surefoot.events import UNLOGGED, Event, EventLog, Listener, event, incident, notice
 from surefoot.files import is_disk_full
 from surefoot.parallel.places import Place
 from surefoot.processes import Crew, Deferred, HelperLost, on_stop_signal
@@ -88,6 +89,7 @@ class _Supervisor:
         self._totals: dict[str, Any] = {}
         self._memory = self._peak_memory = self._failed_in_model = 0
         self._restarts = Restarts()
+        self._began = self._read_at = time.monotonic()
         self._log: EventLog | None = None
         """None until the first write to the run folder."""
         self._pending: list[Event] = []
@@ -108,6 +110,7 @@ class _Supervisor:
         with open_cache(given, self._listener) as cache:
             self._inputs = read_inputs(folder, given, cache, self._fresh)
             self._inputs.require_usable(given.guard.max_bad_fraction)
+            self._read_at = time.monotonic()
             with folder.locked():
                 self._job, damaged = take_up(folder, given, self._inputs, cache, self._fresh)
                 self._job = placed(self._job, given, self._place)
@@ -160,7 +163,8 @@ class _Supervisor:
                 where = f"step {saved:,}" if saved else "the start"
                 raise GaveUp(f"{loss} The same command goes on from {where}.") from loss
             self.emit(self._restarts.after(loss, job, saved, self._memory))
-            self._memory = 0
+            self._memory, self._began = 0, time.monotonic()
+            self._read_at = self._began
             return None
 
     def _await_ready(self, staff: Staff) -> Event:
@@ -198,10 +202,16 @@ class _Supervisor:
                 dev_examples=job.dev.examples,
                 labels=len(job.train.labels),
                 parameters=ready["parameters"],
+                bytes=ready["bytes"],
+                seconds={
+                    "reading": self._read_at - self._began,
+                    "setting up": time.monotonic() - self._read_at,
+                },
                 device=ready["device"],
                 precision=settings.precision.dtype,
                 mode=settings.parallel.mode,
                 workers=settings.parallel.workers,
+                local_workers=job.place.local_size if self._place else settings.parallel.workers,
                 threads=settings.parallel.threads,
                 batch_size=settings.batch.size,
                 limits=_limits(settings),
@@ -270,8 +280,6 @@ class _Supervisor:
         return summary
 
     def emit(self, entry: Event) -> None:
-        if self._log:
-            self._log.write(entry)
-        else:
-            self._pending.append(entry)
+        if entry["kind"] not in UNLOGGED:
+            (self._log.write if self._log else self._pending.append)(entry)
         self._listener(entry)

@@ -41,7 +41,13 @@ _OF_A_RUN = {
     "events.jsonl": ("log of events", False),
     "quarantine.jsonl": ("rows left out", False),
     "summary.json": ("outcome", False),
+    "report.html": ("report", False),
     LOCK: ("keeps a second run out", False),
+}
+_FOLDERS_OF_A_RUN = {
+    "failures": "a batch kept for replay",
+    "tensorboard": "for TensorBoard",
+    "old": "an earlier run, set aside",
 }
 
 
@@ -108,10 +114,8 @@ class Own(Folder):
         known = _OF_A_RUN if self._is_run else {LOCK: _OF_A_RUN[LOCK]}
         files = [File(Path(name), *about) for name, about in known.items()]
         if self._is_run:
-            files += [
-                File(path, "a batch kept for replay") for path in _below(self.root, "failures")
-            ]
-            files += [File(path, "an earlier run, set aside") for path in _below(self.root, "old")]
+            for name, purpose in _FOLDERS_OF_A_RUN.items():
+                files += [File(path, purpose) for path in _below(self.root, name)]
         return [] if self._only else [f for f in files if (self.root / f.path).exists()]
 
     def contents(self) -> list[Path]:

@@ -99,6 +99,7 @@ def _ready(job: Job, learner: Learner, state: State, remarks: list[Event]) -> Ev
     problems += [job.dev.problem("dev", *one) for one in state.unscored]
     about = {
         "parameters": sum(parameter.numel() for parameter in learner.model.parameters()),
+        "bytes": learner.bytes_held(),
         "device": learner.group.device.type,
         "micro_batch": learner.micro_batch,
         "remarks": remarks + _remarks(job, learner),

@@ -1,14 +1,14 @@
 """A Surefoot run as a `Log`. Its guard has named causes by experiment, so they are certain."""
 
-import json
+from collections import Counter
 from pathlib import Path
 
-from surefoot.data.text import lines
-from surefoot.errors import InputError
 from surefoot.events import Event
 from surefoot.files import is_locked
 from surefoot.foreign.logs.series import Code, Line, Log, numbers
+from surefoot.report import stored
 
+_BYTES_OF_CURVES, _ALWAYS_READ = 4_000_000, 100  # a longer log is thinned, to bound the memory
 _INCIDENTS: dict[str, Code] = {
     "bad-example": "bad-examples",
     "bad-rows": "bad-examples",
@@ -34,20 +34,16 @@ def events_in(path: Path) -> Path | None:
 
 
 def read(path: Path) -> Log:
-    log, last = Log("surefoot", holds_errors=True), None
-    for number, text in enumerate(lines(path), 1):
-        try:
-            entry = json.loads(text)
-            kind = entry["kind"]
-        except (ValueError, KeyError, TypeError) as error:
-            if not text.endswith("}"):  # a kill can leave half a line
-                continue
-            raise InputError(f"{path}:{number}: this is not an event. Remove the line.") from error
+    log, last, counts = Log("surefoot", holds_errors=True), None, Counter[str]()
+    stride = 1 + path.stat().st_size // _BYTES_OF_CURVES
+    for number, text, entry in stored.entries(path, "kind"):
+        counts[topic := entry.get("code", kind := entry["kind"])] += 1
         line = Line(str(path), number, entry.get("message", text))
         if kind == "start" and last and last[0] not in ("end", "worker-lost"):
             log.note("killed", "likely", last[1])
-        _take(log, entry, line)
-        last = entry.get("code", kind), line
+        if counts[topic] < _ALWAYS_READ or not counts[topic] % stride:
+            _take(log, entry, line)
+        last = topic, line
     if last and last[0] != "end" and not is_locked(path.parent):
         log.note("killed", "likely", last[1])
     return log

@@ -226,6 +226,26 @@ class Seq2Seq(Task):
             filled[place] |= {"target": output.text} | ({"truncated": cut} if cut else {})
         return results
 
+    def samples(self, model: Translator, rows: pa.Table) -> list[dict[str, str]]:
+        """A young model rambles, so decoding ends at twice the length that is expected."""
+        from surefoot.tensors import to_device
+
+        batch = to_device(self.collate(model, rows), model.network.device)
+        longest = min(self._eval_limits[1], 2 * batch.target.ids.shape[1])
+        sources = model.tokenizer.batch_decode(batch.source.ids, skip_special_tokens=True)
+        outputs = model.decode(batch.source, self._beam, longest)
+        return [
+            {"input": source, "expected": references[0], "predicted": output.text}
+            for source, references, output in zip(sources, batch.references, outputs, strict=True)
+        ]
+
+    def embeddings(self, model: Translator, train: Corpus, most: int) -> tuple[list[str], Tensor]:
+        return pretrained.embeddings(model.network.get_encoder(), model.tokenizer, most)
+
+    def decoding(self, spec: Spec) -> tuple[str, int | None, tuple[int, int]]:
+        """The prefix, the beam and the limits with which `predict` works."""
+        return self._prefix_for(spec["vocabulary"]), self._beam, self._eval_limits
+
     def _prefix_for(self, vocabulary: Spec) -> str:
         """YAML and shells lose a space at the end, so one is put there."""
         prefix = vocabulary.get("prefix") if self._prefix is None else self._prefix

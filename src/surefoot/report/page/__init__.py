@@ -1,0 +1,105 @@
+"""`report`: one HTML page on a run. It has no script, and loads nothing."""
+
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from surefoot.errors import InputError
+from surefoot.files import replacing
+from surefoot.report import stored, words
+from surefoot.report.page import charts, resources
+from surefoot.report.page.digest import Digest
+from surefoot.report.page.verdict import verdict
+
+_ROWS, _CURVES_IN_A_CHART, _CHARACTERS = 200, 6, 2000
+_OF_THEIR_OWN = {
+    "optimizer/learning_rate": "Learning rate",
+    "optimizer/gradient_norm": "Gradient norm",
+    "optimizer/loss_scale": "Loss scale",
+    "train/sampling_probability": "Sampling probability",
+    "machine/speed": "Speed, {unit} a second",
+    "machine/memory": "Memory, bytes",
+    "machine/gpu_memory": "GPU memory, bytes",
+}
+
+
+def write(run: Path, out: Path | None = None) -> dict[str, Any]:
+    log, out = run / "events.jsonl", out or run / "report.html"
+    digest = Digest(log) if log.is_file() else None
+    if not digest or "start" not in digest.latest:
+        raise InputError(
+            f"{run} has no events.jsonl of a run that has begun to train. Name a run folder. "
+            "For another trainer's log, use `surefoot diagnose`."
+        )
+    if out.is_dir() or not out.parent.is_dir() or out.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--out is {out}. Name an .html file, in a folder that exists.")
+    judged, steps = verdict(run, digest), digest.furthest
+    environment = Environment(
+        loader=PackageLoader(__name__, ""),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"short": charts.short, "cut": _cut}
+    page = environment.get_template("page.html").render(
+        name=run.resolve().name,
+        written=time.strftime("%Y-%m-%d %H:%M:%S %Z"),
+        setup=words.start(digest.latest["start"]),
+        verdict=judged,
+        digest=digest,
+        frame=charts,
+        charts=_charts(digest),
+        step_ticks=charts.step_ticks(steps),
+        marks={code: charts.marks(kind.steps, steps) for code, kind in digest.incidents.items()},
+        left_out=_left_out(run / "quarantine.jsonl"),
+        time=resources.time(digest),
+        memory=resources.memory(digest),
+        disk=resources.disk(run),
+    )
+    with replacing(out) as file:
+        file.write(page)
+    return {"out": str(out), "status": judged.status, "verdict": judged.headline}
+
+
+def _charts(digest: Digest) -> list[charts.Chart]:
+    curves, start = digest.curves, digest.latest["start"]
+    scores = [name for name in curves if name.startswith("dev/") and not name.endswith("loss")]
+    groups = {
+        "Loss": ["train/loss", "dev/loss"],
+        "Dev scores": sorted(scores, key=lambda name: name != f"dev/{start['metric']}"),
+        "Parts of the loss": [name for name in curves if name.startswith("train/loss/")],
+        **{title.format(unit=start["unit"]): [name] for name, title in _OF_THEIR_OWN.items()},
+    }
+    if start["precision"] != "fp16":
+        del groups["Loss scale"]
+    found = []
+    for title, names in groups.items():
+        if present := [name for name in names if name in curves][:_CURVES_IN_A_CHART]:
+            labelled = {_label(name, title): curves[name] for name in present}
+            from_zero = present[0].startswith(("machine/", "optimizer/learning", "train/sampling"))
+            found.append(charts.chart(title, labelled, digest.furthest, from_zero))
+    return found
+
+
+def _label(name: str, title: str) -> str:
+    if name in _OF_THEIR_OWN:
+        return "last"
+    return name.partition("/")[0] if title == "Loss" else name.rpartition("/")[2]
+
+
+def _left_out(quarantine: Path) -> dict[str, Any]:
+    """The first of each code, so that a common one does not hide the rest."""
+    counts, rows = Counter[str](), list[dict[str, Any]]()
+    for _, _, row in stored.entries(quarantine, "code") if quarantine.exists() else ():
+        counts[row["code"]] += 1
+        if len(rows) < _ROWS // 2 or (counts[row["code"]] <= 10 and len(rows) < _ROWS):
+            rows.append(row)
+    return {"counts": counts.most_common(), "total": counts.total(), "rows": rows}
+
+
+def _cut(text: object) -> str:
+    return whole if len(whole := str(text)) <= _CHARACTERS else f"{whole[:_CHARACTERS]}..."

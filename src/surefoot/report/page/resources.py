@@ -1,0 +1,70 @@
+"""Where a run's time, memory and disk have gone."""
+
+import math
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from surefoot.checkpoints.store import Store
+from surefoot.files import free_bytes, size_of
+from surefoot.quantities import in_bytes
+from surefoot.report import words
+from surefoot.report.page.digest import Digest
+
+_TRIES = 5
+
+
+class Share(NamedTuple):
+    name: str
+    amount: str
+    fraction: float
+
+
+def time(digest: Digest) -> list[Share]:
+    """Over all its starts, by rank 0's clock."""
+    return _shares(digest.seconds, lambda s: f"{s:.1f} s" if s < 60 else words.duration(s))
+
+
+def memory(digest: Digest) -> list[Share]:
+    """At the peak. Only `sync` and `local` on a CPU hold a whole model in each process counted."""
+    start = digest.latest["start"]
+    on_gpu = "machine/gpu_memory" in digest.curves
+    curve = digest.curves.get("machine/gpu_memory" if on_gpu else "machine/memory")
+    copies = 1 if on_gpu or start["mode"] == "async" else start.get("local_workers", 1)
+    held = {kind: copies * size for kind, size in start.get("bytes", {}).items()}
+    peak = max((bucket.high for bucket in curve.buckets), default=0) if curve else 0
+    return _shares(held | {"activations, data and code": peak - sum(held.values())}, in_bytes)
+
+
+def disk(run: Path) -> dict[str, Any]:
+    for _ in range(_TRIES):
+        with suppress(FileNotFoundError):  # its run has pruned or renamed something meanwhile
+            return _disk(run)
+    return _disk(run)
+
+
+def _disk(run: Path) -> dict[str, Any]:
+    checkpoints = [
+        {
+            "name": saved.path.name,
+            "size": in_bytes(size_of(saved.path)),
+            "score": saved.manifest.score if saved.manifest else None,
+            "state": next(saved.faults(read_all=False), None)
+            or ("resumes" if saved.resumable else "weights only"),
+        }
+        for saved in Store(run / "checkpoints").saved()
+    ]
+    sizes = {path.name: size_of(path) for path in run.iterdir() if path.name != "report.html"}
+    return {
+        "checkpoints": checkpoints,
+        "shares": _shares(sizes, in_bytes)[:6],
+        "total": in_bytes(sum(sizes.values())),
+        "free": None if (free := free_bytes(run)) == math.inf else in_bytes(free),
+    }
+
+
+def _shares(amounts: Mapping[str, float], spell: Callable[[Any], str]) -> list[Share]:
+    some = sorted(((n, a) for n, a in amounts.items() if a > 0), key=lambda pair: -pair[1])
+    whole = sum(amount for _, amount in some)
+    return [Share(name, spell(amount), amount / whole) for name, amount in some]

@@ -1,0 +1,55 @@
+"""How a run has gone, in plain words."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from surefoot.files import is_locked
+from surefoot.report import words
+from surefoot.report.diagnosis import diagnose
+from surefoot.report.page.digest import Digest
+
+
+class Verdict(NamedTuple):
+    status: str
+    """That of the summary, or `running`, or `killed`."""
+    mood: str
+    headline: str
+    details: list[str]
+    findings: list[dict[str, Any]]
+
+
+def verdict(run: Path, digest: Digest) -> Verdict:
+    summary = digest.latest["end"]["summary"] if "end" in digest.latest else {}
+    status = summary.get("status") or ("running" if is_locked(run) else "killed")
+    findings = diagnose(run / "events.jsonl")["findings"] if digest.curves or summary else []
+    # What the guard has dealt with is certain. The rest was read from the curves, and still stands.
+    standing = [f for f in findings if f["confidence"] != "certain" and f["code"] != "killed"]
+    incidents = sum(kind.count for kind in digest.incidents.values())
+    again = "The same command goes on from the last checkpoint."
+    headline = {
+        "finished": "The run finished.",
+        "running": f"The run is going on, at step {digest.step:,}.",
+        "stopped": f"The run was stopped at step {summary.get('steps', 0):,}. {again}",
+        "killed": f"The run was killed after step {digest.step:,}. {again}",
+        "failed": f"The run failed after step {digest.step:,}.",
+    }[status]
+    if standing:
+        headline += f" {standing[0]['summary']}"
+    elif incidents and status != "failed":
+        headline += f" Surefoot dealt with {words.counted(incidents, 'incident')}."
+    elif status == "finished" and not summary["excluded"]:
+        headline += " Nothing went wrong."
+    mood = "bad" if standing or status in ("failed", "killed") else "mixed" if findings else "good"
+    return Verdict(status, mood, headline, _details(status, summary, digest), findings)
+
+
+def _details(status: str, summary: dict[str, Any], digest: Digest) -> list[str]:
+    if status == "finished":
+        return words.summary(summary).splitlines()
+    details = summary["error"].splitlines() if "error" in summary else []
+    if status == "running" and (now := digest.latest.get("progress")):
+        left = words.duration(now["seconds_left"])
+        details.append(f"It is {now['progress']:.0%} done, with about {left} left.")
+    if best := digest.best:
+        details.append(f"The best so far is step {best['step']:,}: {words.scores(best['scores'])}")
+    return details

@@ -1,0 +1,61 @@
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from helpers import ROOT, cli, events, flags
+from surefoot.report.page.digest import Digest
+from viewing import board
+
+
+def test_the_ddp_loop_names_its_unalignable_utterance_and_learns(tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    torchrun += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+    torchrun += ["--local-addr", "127.0.0.1"]
+    command = [*torchrun, ROOT / "examples/ddp_ctc_loop.py", tmp_path]
+    places = {"PYTHONPATH": str(ROOT / "src"), "GLOO_SOCKET_IFNAME": "lo"}
+    said = subprocess.check_output(command, env=os.environ | places, text=True)
+    losses = [float(loss) for loss in re.findall(r"loss=(\S+),", said)]
+    assert len(losses) == 3 and losses[-1] < 0.1 and said.endswith("Left out: utt-5\n")
+    assert (tmp_path / "step-00000060").is_dir()
+
+
+@pytest.mark.parametrize(
+    "task, data, score, word",
+    [
+        ("tagging", "corpus", "f1", ","),
+        ("seq2seq", "sentences", "loss", "</s>"),
+        ("speech", "recordings", "wer", "<blank>"),
+    ],
+)
+def test_each_config_trains_and_tensorboard_finds_all(task, data, score, word, request, tmp_path):
+    folder, run = request.getfixturevalue(data), tmp_path / "run"
+    files = ["--train", folder / "train.jsonl", "--dev", folder / "dev.jsonl", "--out", run]
+    brief = flags({"train.steps": 4, "train.eval_every": 2})
+    said = cli("train", ROOT / f"examples/configs/{task}.yaml", *files, *brief, "--workers", 1)
+    assert "failed" not in said.stderr and "could not" not in said.stderr
+
+    found = board(run)
+    expected = {"train/loss", "dev/loss", f"dev/{score}", "machine/speed", "machine/memory"}
+    expected |= {f"optimizer/{n}" for n in ("learning_rate", "gradient_norm", "loss_scale")}
+    expected |= {"guard/incidents", "guard/fp16_headroom"}
+    assert expected <= found.scalars.keys()
+    assert ("train/sampling_probability" in found.scalars) == (task == "seq2seq")
+    logged = [(e["step"], pytest.approx(e["scores"][score])) for e in events(run, "evaluation")]
+    assert found.scalars[f"dev/{score}"] == logged
+
+    (samples,) = events(run, "samples")
+    assert all(one["input"] and one["expected"] for one in samples["samples"])
+    assert found.texts["samples"][0].count("<tr>") == 1 + len(samples["samples"])
+    assert word in found.words and len(found.words) == len(found.vectors)
+
+    inputs = {node.name: node.input for node in found.graph.node}
+    reached, waiting = set(), ["loss"]
+    while waiting:
+        reached.add(name := waiting.pop())
+        waiting += set(inputs[name]) - reached
+    assert "batch" in reached and any(node.op == "Linear" for node in found.graph.node)
+    assert Digest(run / "events.jsonl").latest["headroom"]["modules"][0]["peak"] > 0
+    assert "The run finished." in (run / "report.html").read_text()
