@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from surefoot.api import load, train
+    from surefoot.api import export, load, train
     from surefoot.checkpoints.checkpoints import Checkpoints
     from surefoot.errors import BadExample, GaveUp, InputError, Stopped, SurefootError
     from surefoot.guard.guard import Guard
@@ -28,6 +28,7 @@ __all__ = [
     "Stopped",
     "SurefootError",
     "Task",
+    "export",
     "load",
     "train",
 ]
@@ -38,6 +39,7 @@ _HOMES = {
     "Loss": "protocols",
     "LossScale": "guard.scaling",
     "Task": "tasks.base",
+    "export": "api",
     "load": "api",
     "train": "api",
 }

@@ -10,10 +10,13 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from surefoot.errors import InputError, did_you_mean
 from surefoot.events import ignore
+from surefoot.report import views
 from surefoot.report.terminal import Terminal
 from surefoot.tasks.saved import SavedModel
 from surefoot.training import supervisor
 from surefoot.training.config import read_settings
+from surefoot.training.job import run_folder
+from surefoot.training.settings import Settings
 
 if TYPE_CHECKING:
     from surefoot.training.predicting import Model
@@ -21,6 +24,7 @@ if TYPE_CHECKING:
 PathLike = str | os.PathLike[str]
 Device = Literal["auto", "cpu", "cuda"]
 Dtype = Literal["fp32", "bf16", "fp16"]
+Format = Literal["safetensors", "onnx", "spacy", "ctranslate2"]
 
 
 def train(
@@ -53,8 +57,13 @@ def train(
         workers=workers,
         init_from=init_from,
     )
-    with nullcontext(ignore) if quiet else Terminal() as listener:
-        return supervisor.train(given, fresh, listener)
+    return train_with(given, fresh, quiet)
+
+
+def train_with(settings: Settings, fresh: bool, quiet: bool = False) -> dict[str, Any]:
+    with nullcontext(ignore) if quiet else Terminal() as display:
+        listener = views.with_files(display, run_folder(settings), settings.report.tensorboard)
+        return supervisor.train(settings, fresh, listener)
 
 
 def load(
@@ -74,3 +83,12 @@ def load(
     from surefoot.training.predicting import Model
 
     return Model(saved, device, dtype)
+
+
+def export(
+    run: PathLike, out: PathLike, *, format: Format = "safetensors", dtype: Dtype = "fp32"
+) -> dict[str, Any]:
+    """Write a run's best model into the new folder `out`. Returns what `export --json` prints."""
+    from surefoot.exports import exporting
+
+    return exporting.export(Path(run), Path(out), format, dtype)

@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from surefoot import __version__
-from surefoot.cli import ckpt, fp16, inference, looking, training, vocab
+from surefoot.cli import ckpt, exporting, fp16, inference, looking, training, vocab
 from surefoot.errors import Stopped, SurefootError
 from surefoot.files import to_json
 from surefoot.processes import HelperFailed, on_stop_signal
@@ -23,9 +23,11 @@ app.command()(training.demo)
 app.command()(training.train)
 app.command()(training.check)
 app.command()(training.replay)
+app.command()(looking.report)
 app.command()(looking.diagnose)
 app.command("eval")(inference.evaluate)
 app.command()(inference.predict)
+app.command()(exporting.export)
 app.add_typer(ckpt.app, name="ckpt")
 app.add_typer(vocab.app, name="vocab")
 app.add_typer(fp16.app, name="fp16")

@@ -6,7 +6,7 @@ import torch
 from lhotse import Fbank
 
 from surefoot.errors import InputError
-from surefoot.tasks.speech import augmentation, filterbank, scores, transcribing, voices
+from surefoot.tasks.speech import augmentation, filterbank, hearing, scores, voices
 from surefoot.tasks.speech.manifests import Manifests
 
 SPEECH = np.concatenate([samples for samples, _ in voices.utterances(3, 0)])
@@ -14,7 +14,7 @@ SPEECH = np.concatenate([samples for samples, _ in voices.utterances(3, 0)])
 
 @pytest.mark.parametrize("length", [100, 399, 1679, 1680, len(SPEECH)])
 def test_filterbanks_are_kaldis(length):
-    extractor = kaldi_native_fbank.OnlineFbank(filterbank.options())
+    extractor = kaldi_native_fbank.OnlineFbank(hearing.options())
     extractor.accept_waveform(16_000, SPEECH[:length])
     extractor.input_finished()
     expected = np.stack([extractor.get_frame(n) for n in range(extractor.num_frames_ready)])
@@ -63,7 +63,7 @@ def test_a_long_recording_is_cut_in_its_pauses_and_nothing_is_lost():
     sound = np.random.default_rng(0).normal(size=70 * 16_000).astype(np.float32)
     for second in 24, 51:
         sound[second * 16_000 : second * 16_000 + 3200] = 0
-    windows = list(transcribing._windows(sound))
+    windows = list(hearing.windows_of(sound))
     assert [len(one) / 16_000 for one in windows] == pytest.approx([24.1, 27, 18.9])
     assert np.array_equal(np.concatenate(windows), sound)
 

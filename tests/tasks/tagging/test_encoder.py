@@ -10,7 +10,7 @@ import transformers
 import surefoot
 from helpers import cli, flags, write_jsonl
 from surefoot.tasks.tagging.encoder import EncoderTagger
-from surefoot.tasks.tagging.words import Words
+from surefoot.tasks.tagging.tagger import words_in
 from surefoot.training import deriving
 
 
@@ -44,14 +44,14 @@ def test_each_word_is_scored_at_its_first_subword(tagger):
         inputs = tagger.subwords(sentence, is_split_into_words=True, return_tensors="pt")
         firsts = [inputs.word_ids().index(word) for word in range(len(sentence))]
         expected.append(tagger.network(**inputs).logits[0, firsts])
-    scores = tagger(*tagger.encode(Words.of(pa.array(sentences))))
+    scores = tagger(*tagger.encode(words_in(pa.array(sentences))))
     torch.testing.assert_close(scores, torch.cat(expected))
 
 
 @pytest.mark.parametrize("length", [9, 10, 14, 15, 19, 200])
 def test_a_long_document_is_windowed_with_context_for_every_word(tagger, length):
     tokens = [string.ascii_lowercase[n % 26] + "yz" for n in range(length)] + ["\u200b"]
-    subwords, lengths, window, place = tagger.encode(Words.of(pa.array([tokens])))
+    subwords, lengths, window, place = tagger.encode(words_in(pa.array([tokens])))
     firsts = tagger.subwords.convert_ids_to_tokens(subwords[window, place].tolist())
     assert firsts == [token[0] for token in tokens[:-1]] + ["[UNK]"]
     assert lengths.max() <= 32

@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from surefoot.data.rows import make_rows
-from surefoot.tasks.tagging import hashed
+from surefoot.tasks.tagging import features
 from surefoot.tasks.tagging.features import hash_tokens
 from surefoot.tasks.tagging.hashed import HashedTagger
 from surefoot.tasks.tagging.layers import Window
 from surefoot.tasks.tagging.presets import PRESETS
+from surefoot.tasks.tagging.tagger import words_in
 from surefoot.tasks.tagging.windows import window
-from surefoot.tasks.tagging.words import Words
 
 SENTENCES = [[f"W{n * i % 13}é" for i in range(n)] for n in (1, 30, 2, 9)]
 
@@ -34,7 +34,7 @@ def table(tokens, tags=None):
 
 
 def scores(model, sentences):
-    return model(*model.encode(Words.of(pa.array(sentences))))
+    return model(*model.encode(words_in(pa.array(sentences))))
 
 
 def test_the_kernels_agree_with_plain_torch():
@@ -57,7 +57,7 @@ def test_packed_sentences_do_not_see_each_other():
 def test_a_long_document_is_scored_in_slices_exactly(monkeypatch):
     model = tagger().eval()
     whole = scores(model, SENTENCES)
-    monkeypatch.setattr(hashed, "_SLICE", 5)
+    monkeypatch.setattr(features, "_SLICE", 5)
     torch.testing.assert_close(scores(model, SENTENCES), whole)
 
 
@@ -112,7 +112,7 @@ def test_a_label_that_the_model_lacks_counts_as_a_miss():
 
 
 def test_the_hashes_that_stored_models_rely_on_do_not_change():
-    words = Words.of(pa.array([["Malmö,", "12"]]))
+    words = words_in(pa.array([["Malmö,", "12"]]))
     rows = hash_tokens(words.characters, words.starts, words.ends, (1, -3), 1 << 17)
     assert rows.tolist() == [
         [109389, 44122, 127682, 27782, 62518, 40832],

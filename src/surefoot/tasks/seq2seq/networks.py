@@ -75,6 +75,8 @@ def is_tied(network: Any) -> bool:
 
 def save(network: Any, tokenizer: Any, folder: Path) -> None:
     """As plain `from_pretrained` reads it."""
+    if network.config.model_type == "marian":  # an export for CTranslate2 changes its positions
+        network._keys_to_ignore_on_save = None
     network.save_pretrained(folder)
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)

@@ -5,7 +5,6 @@ several times as fast as its frame by frame extractor.
 """
 
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,16 +13,10 @@ from torch import Tensor
 from surefoot.errors import require
 from surefoot.tasks.speech.alignment import HOP
 from surefoot.tasks.speech.audio import Samples
+from surefoot.tasks.speech.hearing import options
 from surefoot.tasks.speech.presets import BINS
 
 _WINDOW, _FFT, _PREEMPHASIS = 400, 512, 0.97
-
-
-def options() -> Any:
-    chosen = require("kaldi_native_fbank", "speech", "Computing filterbanks").FbankOptions()
-    chosen.frame_opts.dither, chosen.frame_opts.snip_edges = 0, False
-    chosen.mel_opts.num_bins, chosen.mel_opts.high_freq = BINS, -400
-    return chosen
 
 
 def filterbank(samples: Samples) -> Samples:

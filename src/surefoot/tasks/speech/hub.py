@@ -32,8 +32,8 @@ class Pretrained(Recognizer):
             self.network, found = library.AutoModelForCTC.from_pretrained(
                 source, config=config, dtype=torch.float32, output_loading_info=True
             )
-            self._extractor = library.AutoFeatureExtractor.from_pretrained(source)
-        if self._extractor.sampling_rate != RATE:
+            self.extractor = library.AutoFeatureExtractor.from_pretrained(source)
+        if self.extractor.sampling_rate != RATE:
             raise InputError(f"{source} does not take audio at {RATE:,} Hz. {WAY_OUT}")
         for name in found["missing_keys"]:
             if name.endswith("masked_spec_embed"):  # some releases leave it as bare memory
@@ -47,12 +47,12 @@ class Pretrained(Recognizer):
     def forward(self, inputs: Padded) -> Heard:
         values, lengths = inputs
         sounds = [one[:length] for one, length in zip(values, lengths, strict=True)]
-        if self._extractor.do_normalize:
+        if self.extractor.do_normalize:
             sounds = [(one - one.mean()) / (one.var(correction=0) + 1e-7).sqrt() for one in sounds]
         if self.training:  # it draws its masks from numpy's generator
             np.random.seed(int(torch.randint(1 << 32, ())))
         frames = np.array([self.alignment.frames(length) for length in lengths])
-        if self._extractor.return_attention_mask:
+        if self.extractor.return_attention_mask:
             real = torch.from_numpy(np.arange(values.shape[1]) < lengths[:, None]).to(values.device)
             return Heard(self._logits(sounds, frames.max(), real.long()), frames)
         if self.training and not values.is_cpu:  # it was trained with zeros for padding
@@ -70,7 +70,7 @@ class Pretrained(Recognizer):
     def save(self, folder: Path) -> None:
         """In the layout of transformers, whose pipeline can then open the folder."""
         self.network.save_pretrained(folder)
-        self._extractor.save_pretrained(folder)
+        self.extractor.save_pretrained(folder)
         names = ["|" if token == SPACE else token for token in self.units.tokens]
         settings = {"tokenizer_class": "Wav2Vec2CTCTokenizer", "pad_token": names[self.units.blank]}
         files: dict[str, Any] = {"vocab.json": {name: n for n, name in enumerate(names)}}

@@ -41,6 +41,10 @@ class Recognizer(nn.Module, ABC):
         self.warmth = math.inf
         """It is 1 at the end of the warm-up of the transducer's losses."""
 
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters(), torch.empty(0)).device
+
     @abstractmethod
     def forward(self, inputs: Padded) -> Heard: ...
 

@@ -147,6 +147,10 @@ class Speech(Task):
         return self._create(spec, self._model, not spec["vocabulary"].get("pretrained"))
 
     def load(self, spec: Spec, folder: Path) -> Any:
+        from surefoot.tasks.speech.exported import ExportedRecognizer
+
+        if "onnx" in spec:
+            return ExportedRecognizer(spec, folder)
         return (
             super().load(spec, folder) if spec["shape"] else self._create(spec, str(folder), False)
         )
@@ -205,6 +209,25 @@ class Speech(Task):
         ]
         texts = transcribe(model, self._collator(model), clips, *self._decoding)
         return [{"audio": c.source, "text": text} for c, text in zip(clips, texts, strict=True)]
+
+    def samples(self, model: Recognizer, rows: pa.Table) -> list[dict[str, str]]:
+        from surefoot.tasks.speech.audio import Clip
+        from surefoot.tasks.speech.transcribing import transcribe
+
+        clips = [Clip.unpack(clip) for clip in rows["clip"].to_pylist()]
+        texts = transcribe(model, self._collator(model), clips, *self._decoding)
+        return [
+            {"input": clip.source, "expected": expected, "predicted": text}
+            for clip, expected, text in zip(clips, rows["text"].to_pylist(), texts, strict=True)
+        ]
+
+    def embeddings(
+        self, model: Recognizer, train: Corpus, most: int
+    ) -> tuple[list[str], Tensor] | None:
+        """Those of the last layer that has a row for each unit."""
+        tokens = model.units.tokens
+        tables = [p for p in model.parameters() if p.dim() == 2 and len(p) == len(tokens)]
+        return (tokens[:most], tables[-1][:most]) if tables else None
 
     def _texts(self, path: Path) -> Iterator[str]:
         try:

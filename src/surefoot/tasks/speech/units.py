@@ -1,4 +1,4 @@
-"""Text as tokens and back.
+"""Making and reading the vocabularies of units.
 
 A vocabulary is JSON: its `kind` (characters, words or pieces), its `tokens`, the place of the
 `blank` among them, and for pieces perhaps a whole `sentencepiece` model. ▁ stands for a space.
@@ -7,13 +7,15 @@ A vocabulary is JSON: its `kind` (characters, words or pieces), its `tokens`, th
 import base64
 import json
 import re
-import unicodedata
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from surefoot.data import text as lines
 from surefoot.errors import BadExample, InputError, require
+from surefoot.tasks.speech.spelling import SPECIAL, processor
+from surefoot.tasks.speech.spelling import Units as Units
+from surefoot.tasks.speech.spelling import tidy as tidy
 from surefoot.tasks.vocab import building, files
 from surefoot.tasks.vocab.files import SPACE
 
@@ -21,63 +23,11 @@ Vocabulary = dict[str, Any]
 KINDS = ("bpe", "characters", "words")
 _PIECES = 500
 _BLANK = re.compile(r"<(blk|blank|eps|pad)>|\[PAD\]")
-_UNKNOWN = re.compile(r"<unk>|\[unk\]", re.IGNORECASE)
-_SPECIAL = re.compile(r"<[^<>]+>|\[[A-Z]+\]")
-
-
-class Units:
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self.tokens: list[str] = vocabulary["tokens"]
-        self.blank: int = vocabulary["blank"]
-        self._kind, self._longest = vocabulary["kind"], max(map(len, self.tokens))
-        self._ids = {token: n for n, token in enumerate(self.tokens) if n != self.blank}
-        self._unknown = next((n for t, n in self._ids.items() if _UNKNOWN.fullmatch(t)), None)
-        letters = "".join(token for token in self._ids if not _SPECIAL.fullmatch(token))
-        self._fold = str.upper if letters.isupper() else str.lower if letters.islower() else str
-        stored = vocabulary.get("sentencepiece")
-        self._cutter = _processor(base64.b64decode(stored)) if stored else None
-
-    def tidy(self, text: str) -> str:
-        """As it is trained on and scored. If the tokens are all of one case, so is the text."""
-        return self._fold(tidy(text))
-
-    def encode(self, text: str) -> tuple[list[int], list[str]]:
-        """The ids of a tidy text, and its parts that have none. Those become <unk>, or are lost."""
-        parts = self._cut(text)
-        ids = (self._ids.get(part, self._unknown) for part in parts)
-        return [n for n in ids if n is not None], [part for part in parts if part not in self._ids]
-
-    def decode(self, ids: tuple[int, ...]) -> str:
-        parts = [self.tokens[n] for n in ids]
-        if self._kind == "words":
-            return " ".join(parts)
-        if self._cutter:
-            return tidy(self._cutter.decode_pieces(parts))
-        said = (p for p in parts if not _SPECIAL.fullmatch(p) or _UNKNOWN.fullmatch(p))
-        return tidy("".join(said).replace(SPACE, " "))
-
-    def _cut(self, text: str) -> list[str]:
-        if self._cutter:
-            return list(self._cutter.encode(text, out_type=str))
-        if self._kind == "words":
-            return text.split()
-        if self._kind == "characters":
-            return list(text.replace(" ", SPACE if SPACE in self._ids else ""))
-        rest, parts = SPACE + text.replace(" ", SPACE), []
-        while rest:  # a list of pieces without their scores: the longest that fits
-            sizes = range(min(self._longest, len(rest)), 1, -1)
-            parts.append(next((rest[:n] for n in sizes if rest[:n] in self._ids), rest[0]))
-            rest = rest[len(parts[-1]) :]
-        return parts
 
 
 @lru_cache(4)
 def cached(encoded: str) -> Units:
     return Units(json.loads(encoded))
-
-
-def tidy(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", text).split())
 
 
 def build(kind: str, size: int | None, texts: building.Texts) -> Vocabulary:
@@ -151,16 +101,11 @@ def _from_alphabet(entries: dict[int, str], path: Path) -> Vocabulary:
 
 def _from_sentencepiece(content: bytes, path: Path) -> Vocabulary:
     try:
-        cutter = _processor(content)
+        cutter = processor(content)
     except RuntimeError as error:
         raise InputError(f"{path} is a damaged SentencePiece model. Copy it again.") from error
     tokens = [cutter.id_to_piece(n) for n in range(cutter.get_piece_size())]
     return _of("pieces", tokens) | {"sentencepiece": base64.b64encode(content).decode()}
-
-
-def _processor(content: bytes) -> Any:
-    library = require("sentencepiece", "speech", "A SentencePiece model")
-    return library.SentencePieceProcessor(model_proto=content)
 
 
 def _of(kind: str, tokens: list[str]) -> Vocabulary:
@@ -170,7 +115,7 @@ def _of(kind: str, tokens: list[str]) -> Vocabulary:
 
 
 def _kind_of(tokens: list[str]) -> str:
-    longer = [token for token in tokens if len(token) > 1 and not _SPECIAL.fullmatch(token)]
+    longer = [token for token in tokens if len(token) > 1 and not SPECIAL.fullmatch(token)]
     if any(token.startswith(SPACE) for token in longer):
         return "pieces"
     return "words" if longer and SPACE not in tokens else "characters"

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from surefoot.kernels import dot_rows, kernel
+from surefoot.tasks.tagging.decoding import best_path
 
 # The recursions multiply probabilities, which is many times faster than adding logarithms. The
 # floor keeps a path open where the scores put all their mass on a forbidden move.
@@ -26,7 +27,8 @@ def crf_loss(scores: Tensor, transitions: Tensor, tags: Tensor, offsets: Tensor)
     there. offsets: [sentences + 1]. The recursions run on the CPU whatever the device.
     """
     inputs = scores.float().cpu(), transitions.float().cpu(), tags.cpu(), offsets.cpu()
-    loss: Tensor = _Likelihood.apply(*inputs)
+    with torch.autocast("cpu", enabled=False):  # the backward messages go far past fp16's range
+        loss: Tensor = _Likelihood.apply(*inputs)
     return loss.to(scores.device)
 
 
@@ -140,34 +142,4 @@ def _subtract_path(
 def viterbi(scores: Tensor, transitions: Tensor, offsets: Tensor) -> NDArray[np.int64]:
     """The best tag of each token, [tokens], among the sequences that `transitions` allow."""
     tensors = scores.float(), transitions.float(), offsets
-    return _viterbi(*(tensor.detach().cpu().contiguous().numpy() for tensor in tensors))
-
-
-@kernel
-def _viterbi(
-    scores: NDArray[np.float32], transitions: NDArray[np.float32], offsets: NDArray[np.int64]
-) -> NDArray[np.int64]:
-    size = scores.shape[1]
-    best = np.empty_like(scores)
-    path = np.empty(len(scores), np.int64)
-    for sentence in range(len(offsets) - 1):
-        first, last = offsets[sentence], offsets[sentence + 1] - 1
-        for t in range(first, last + 1):
-            for j in range(size):
-                best[t, j] = transitions[size, j] if t == first else -np.inf
-            for i in range(size if t > first else 0):
-                so_far = best[t - 1, i]
-                for j in range(size):
-                    value = so_far + transitions[i, j]
-                    best[t, j] = value if value > best[t, j] else best[t, j]
-            for j in range(size):
-                best[t, j] += scores[t, j]
-        following = size
-        for t in range(last, first - 1, -1):  # finding each choice again beats storing them all
-            choice, top = 0, -np.inf
-            for i in range(size):
-                value = best[t, i] + transitions[i, following]
-                if value > top:
-                    choice, top = i, value
-            path[t] = following = choice
-    return path
+    return best_path(*(tensor.detach().cpu().contiguous().numpy() for tensor in tensors))

@@ -1,22 +1,20 @@
 """A Hugging Face encoder as a tagger. Each word is scored at its first subword."""
 
-from itertools import pairwise
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.utils.rnn import pad_sequence
 
 from surefoot.tasks import pretrained
 from surefoot.tasks.base import Spec
 from surefoot.tasks.tagging.presets import PRESETS
+from surefoot.tasks.tagging.subwords import Framing, groups
 from surefoot.tasks.tagging.tagger import Batch, Tagger
 from surefoot.tasks.tagging.words import Words
 
 _LONGEST = 512
-_SUBWORDS_AT_ONCE = 2048
-_COST_OF_A_GROUP = 96  # in subwords: each group writes a gradient for every weight
 
 
 class EncoderTagger(Tagger):
@@ -42,54 +40,26 @@ class EncoderTagger(Tagger):
         self.network.train()
         probe = self.subwords(["a"], is_split_into_words=True)
         own = [place for place, word in enumerate(probe.word_ids()) if word is not None]
-        self._opening, self._closing = probe.input_ids[: own[0]], probe.input_ids[own[-1] + 1 :]
+        opening, closing = probe.input_ids[: own[0]], probe.input_ids[own[-1] + 1 :]
         positions = getattr(config, "max_position_embeddings", None) or _LONGEST
         longest = min(_LONGEST, self.subwords.model_max_length, positions - 2)
-        self._room: int = longest - len(self._opening) - len(self._closing)
+        pad, unknown = self.subwords.pad_token_id or 0, self.subwords.unk_token_id or 0
+        self.framing = Framing(opening, closing, longest, pad, unknown)
 
     def encode(self, words: Words) -> tuple[Tensor, ...]:
-        """Subwords [windows, longest], lengths [windows], and each word's window and place."""
-        tokens = words.tokens()
-        distinct = list(dict.fromkeys(tokens))
-        encoded = self.subwords(
-            [[token] for token in distinct], is_split_into_words=True, add_special_tokens=False
-        )
-        nothing = [self.subwords.unk_token_id or 0]  # for a word that the tokenizer deletes
-        pieces = {t: ids or nothing for t, ids in zip(distinct, encoded.input_ids, strict=True)}
-        windows: list[Tensor] = []
-        places = []
-        for start, end in pairwise(words.offsets.tolist()):
-            ids: list[int] = []
-            heads = []
-            for token in tokens[start:end]:
-                heads.append(len(ids))
-                ids += pieces[token]
-            # Windows overlap by half, and a word is read in the one where it is nearest the middle.
-            stride = self._room // 2
-            begins = [*range(0, len(ids) - self._room, stride), max(0, len(ids) - self._room)]
-            for head in heads:
-                nearest = min(max(0, (head - stride // 2) // stride), len(begins) - 1)
-                places.append((len(windows) + nearest, len(self._opening) + head - begins[nearest]))
-            for begin in begins if ids else ():
-                window = [*self._opening, *ids[begin : begin + self._room], *self._closing]
-                windows.append(torch.tensor(window))
-        padded = pad_sequence(windows, True, self.subwords.pad_token_id or 0)
-        return padded, torch.tensor([len(window) for window in windows]), *torch.tensor(places).T
+        cut = partial(self.subwords, is_split_into_words=True, add_special_tokens=False)
+        arrays = self.framing.lay_out(words, lambda each: cut(each).input_ids)
+        return tuple(map(torch.from_numpy, arrays))
 
     def forward(self, subwords: Tensor, lengths: Tensor, window: Tensor, place: Tensor) -> Tensor:
-        """Windows run in groups of like length, which bounds both padding and memory."""
-        order = lengths.argsort(descending=True, stable=True)
-        ordered, groups, done = lengths[order].tolist(), [], 0
-        while done < len(order):
-            longest = ordered[done]
-            near = ordered[done : done + max(1, _SUBWORDS_AT_ONCE // longest)]
-            members = order[done : done + _worth_padding(near)]
+        order, scores = lengths.argsort(descending=True, stable=True), []
+        for group, longest in groups(lengths[order].tolist()):
+            members = order[group]
             mask = torch.arange(longest, device=lengths.device) < lengths[members, None]
             logits = self.network(subwords[members, :longest], attention_mask=mask.long()).logits
-            groups.append(logits[mask])
-            done += len(members)
+            scores.append(logits[mask])
         first = (lengths[order].cumsum(0) - lengths[order])[order.argsort()]
-        return torch.cat(groups)[first[window] + place]
+        return torch.cat(scores)[first[window] + place]
 
     def loss(self, scores: Tensor, batch: Batch) -> Tensor:
         return functional.cross_entropy(
@@ -100,10 +70,3 @@ class EncoderTagger(Tagger):
         """As plain `from_pretrained` reads it."""
         self.network.save_pretrained(folder)
         self.subwords.save_pretrained(folder)
-
-
-def _worth_padding(lengths: list[int]) -> int:
-    """How many of the falling `lengths` to run together, before a new group would be cheaper."""
-    savings = [(lengths[0] - n) * (len(lengths) - place) for place, n in enumerate(lengths)]
-    best = savings.index(max(savings))
-    return _worth_padding(lengths[:best]) if savings[best] > _COST_OF_A_GROUP else len(lengths)

@@ -4,18 +4,40 @@ Stored models hold one row for each hash, so the hashes here can never change. N
 a new model format.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 from numpy.typing import NDArray
 
 from surefoot.kernels import kernel
 from surefoot.tasks.tagging.characters import DIGIT, SYMBOL, Characters
+from surefoot.tasks.tagging.words import Words
 
 WHOLE_WORD = 2
 """The first features name the whole word: as written, and without the punctuation around it."""
 _SHAPES = 2
+_SLICE = 2048  # tokens whose activations stay in a core's cache
 _BASIS = np.uint64(0xCBF29CE484222325)
 _PRIME = np.uint64(0x100000001B3)
 _SPREAD = np.uint64(0x9E3779B97F4A7C15)
+
+
+def inputs_for(
+    words: Words, affixes: tuple[int, ...], rows: int
+) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
+    """Each token's table rows, and the sentence that it belongs to."""
+    features = hash_tokens(words.characters, words.starts, words.ends, affixes, rows)
+    return features, np.repeat(np.arange(len(words.offsets) - 1), np.diff(words.offsets))
+
+
+def slices(tokens: int, sight: int) -> Iterator[tuple[slice, slice]]:
+    """The tokens to score together, and which of their scores to keep.
+
+    A token sees `sight` others each way, so slices that overlap by that much are exact.
+    """
+    for start in range(0, tokens, _SLICE):
+        before = min(start, sight)
+        yield slice(start - before, start + _SLICE + sight), slice(before, before + _SLICE)
 
 
 def hash_tokens(
@@ -31,7 +53,8 @@ def hash_tokens(
     """
     out = np.empty((len(starts), WHOLE_WORD + _SHAPES + len(affixes)), np.int32)
     lengths = np.array(affixes, np.int64)
-    _hash_tokens(characters.lower, characters.kinds, starts, ends, lengths, rows, out)
+    with np.errstate(over="ignore"):  # hashes wrap around, and without numba that is a warning
+        _hash_tokens(characters.lower, characters.kinds, starts, ends, lengths, rows, out)
     return out
 
 

@@ -9,12 +9,10 @@ from torch.nn import functional
 from surefoot.kernels import kernel
 from surefoot.tasks.base import Spec
 from surefoot.tasks.tagging.crf import crf_loss
-from surefoot.tasks.tagging.features import WHOLE_WORD, hash_tokens
+from surefoot.tasks.tagging.features import WHOLE_WORD, inputs_for, slices
 from surefoot.tasks.tagging.layers import FeatureBag, Window
 from surefoot.tasks.tagging.tagger import Batch, Tagger
 from surefoot.tasks.tagging.words import Words
-
-_SLICE = 2048  # tokens whose activations stay in a core's cache
 
 
 class HashedTagger(Tagger):
@@ -22,31 +20,23 @@ class HashedTagger(Tagger):
         super().__init__(spec)
         width, self._dropout, self._margin = spec["width"], spec["dropout"], spec["margin"]
         self._affixes, self._sight = tuple(spec["affixes"]), sum(spec["reaches"])
-        self.features = FeatureBag(spec["rows"], width)
+        self._rows = spec["rows"]
+        self.features = FeatureBag(self._rows, width)
         self.windows = nn.ModuleList(Window(width, r, self._dropout) for r in spec["reaches"])
         self.output = nn.Linear(width, len(self.tags))
         self.moves = nn.Parameter(torch.zeros_like(self.allowed))
 
     def encode(self, words: Words) -> tuple[Tensor, ...]:
-        rows = len(self.features.weight)
-        features = hash_tokens(words.characters, words.starts, words.ends, self._affixes, rows)
-        sentence = np.repeat(np.arange(len(words.offsets) - 1), np.diff(words.offsets))
-        return torch.from_numpy(features), torch.from_numpy(sentence)
+        return tuple(map(torch.from_numpy, inputs_for(words, self._affixes, self._rows)))
 
     def forward(self, features: Tensor, sentence: Tensor) -> Tensor:
         """features: [tokens, F]. sentence: [tokens], the sentence that each token belongs to."""
         if self.training:
-            return self._score(features, sentence)
-        # A token sees `_sight` others each way, so slices that overlap by that much are exact.
-        slices = []
-        for start in range(0, len(features), _SLICE):
-            seen = slice(max(0, start - self._sight), start + _SLICE + self._sight)
-            slices.append(
-                self._score(features[seen], sentence[seen])[start - seen.start :][:_SLICE]
-            )
-        return torch.cat(slices)
+            return self.score(features, sentence)
+        cut = slices(len(features), self._sight)
+        return torch.cat([self.score(features[seen], sentence[seen])[kept] for seen, kept in cut])
 
-    def _score(self, features: Tensor, sentence: Tensor) -> Tensor:
+    def score(self, features: Tensor, sentence: Tensor) -> Tensor:
         if self.training and self._dropout:
             kept = _drop(features.cpu().numpy(), self._dropout, int(torch.randint(2**31, ())))
             x = self.features(torch.from_numpy(kept).to(features.device)) / (1 - self._dropout)

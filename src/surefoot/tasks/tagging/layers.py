@@ -1,6 +1,7 @@
 """The layers of the CPU tagger. Sentences lie end to end in one matrix, with no padding.
 
-Each layer has a compiled path for float32 on a CPU and a plain torch path for everything else.
+Each layer has a compiled path for float32 on a CPU and a plain torch path for everything else,
+which is also what an export traces.
 """
 
 from typing import Any
@@ -35,8 +36,8 @@ class _Bag(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, table: Tensor, features: Tensor) -> Tensor:
         ctx.features, ctx.shape = features, table.shape
-        if not compiled_for(table):
-            return (table[features] * (features >= 0)[..., None]).sum(1)
+        if not compiled_for(table) or torch.compiler.is_compiling():
+            return (table[features.long()] * (features >= 0)[..., None]).sum(1)
         out = torch.empty(len(features), table.shape[1])
         _bag(table.detach().numpy(), features.numpy(), out.numpy())
         return out
@@ -73,15 +74,21 @@ class Window(nn.Module):
         """x: [tokens, width]. sentence: [tokens], the sentence that each token belongs to."""
         said = self.project(x)
         dropout = self.dropout if self.training else 0.0
-        if compiled_for(said):
+        if compiled_for(said) and not torch.compiler.is_compiling():
             out: Tensor = _Listen.apply(x, said, self.bias, sentence, self.reach, dropout)
             return out
         left, own, right = (said.unflatten(1, (3, -1)) + self.bias).unbind(1)
-        place = torch.arange(len(x), device=x.device)
         for side, shift in ((left, self.reach), (right, -self.reach)):
-            inside = (place >= shift) & (place - shift < len(x))
-            own = own + side.roll(shift, 0) * (inside & (sentence.roll(shift) == sentence))[:, None]
+            together = _shifted(sentence[:, None] + 1, shift) == sentence[:, None] + 1
+            own = own + _shifted(side, shift) * together
         return x + functional.dropout(own.relu(), dropout)
+
+
+def _shifted(x: Tensor, shift: int) -> Tensor:
+    """Its rows moved down by `shift`, with zeros where none arrives."""
+    if shift > 0:
+        return functional.pad(x, (0, 0, shift, 0))[:-shift]
+    return functional.pad(x, (0, 0, 0, -shift))[-shift:]
 
 
 class _Listen(torch.autograd.Function):

@@ -11,7 +11,7 @@ from typing import Any
 from surefoot.errors import BadExample
 from surefoot.protocols import Example
 from surefoot.tasks.tagging.schemes import OUTSIDE, UNKNOWN, to_iob2
-from surefoot.tasks.tagging.words import places_in
+from surefoot.tasks.tagging.words import places_in, strings
 
 _TAG_FIELDS = ("tags", "labels", "ner_tags")
 _BAD_TYPE = "wrong-type"
@@ -29,12 +29,6 @@ def check(record: Mapping[str, Any]) -> Example:
         "missing-field",
         f'A row needs "tokens" and "tags", or "text" and "spans". It has: {", ".join(record)}.',
     )
-
-
-def strings(value: object, field: str) -> list[str]:
-    if isinstance(value, list) and set(map(type, value)) <= {str}:
-        return value
-    raise BadExample(_BAD_TYPE, f'"{field}" must be a list of strings, not {value!r:.60}.')
 
 
 def _from_tags(tokens: list[str], tags: object, text: object) -> Example:

@@ -75,3 +75,13 @@ def _parts(tag: str) -> tuple[str, str]:
 def tag_names(labels: Sequence[str]) -> list[str]:
     """A model's tags in order: 0 is outside; label n begins at 2n + 1 and goes on at 2n + 2."""
     return [OUTSIDE, *(f"{prefix}-{label}" for label in labels for prefix in "BI")]
+
+
+def bracketed(tokens: list[str], tags: list[str]) -> str:
+    """IOB2 as people read it: `in [LOC New York]`."""
+    words = []
+    for token, tag, after in zip(tokens, tags, [*tags[1:], OUTSIDE], strict=True):
+        opening = f"[{tag[2:]} " if tag.startswith("B-") else ""
+        closes = tag.startswith(("B-", "I-")) and not after.startswith("I-")
+        words.append(opening + token + "]" * closes)
+    return " ".join(words)

@@ -18,6 +18,7 @@ from surefoot.data.sources import suffix
 from surefoot.data.stream import Inputs
 from surefoot.data.text import open_text
 from surefoot.protocols import Chunk, Example, Parsed
+from surefoot.tasks import pretrained
 from surefoot.tasks.base import Spec, Task
 from surefoot.tasks.tagging import conll, docbin, entities, native, presets, schemes, windows
 
@@ -98,7 +99,7 @@ class Tagging(Task):
     def describe(self, train: Corpus) -> Spec:
         from surefoot.tasks.tagging import tokenizer
 
-        rows = train.sample(int(_TOKENS_FOR_TOKENIZER * train.examples / train.units) + 1)
+        rows = _sample(train, _TOKENS_FOR_TOKENIZER)
         sentences = (
             pair
             for some in rows.to_batches(256)
@@ -147,7 +148,10 @@ class Tagging(Task):
 
     def load(self, spec: Spec, folder: Path) -> Any:
         from surefoot.tasks.tagging.encoder import EncoderTagger
+        from surefoot.tasks.tagging.exported import ExportedTagger
 
+        if "onnx" in spec:
+            return ExportedTagger(spec, folder)
         if spec["kind"] == "encoder":
             return EncoderTagger(spec, str(folder))
         return super().load(spec, folder)
@@ -166,6 +170,32 @@ class Tagging(Task):
 
     def predict(self, model: Tagger, inputs: list[Any]) -> list[dict[str, Any]]:
         return model.predict(inputs)
+
+    def samples(self, model: Tagger, rows: pa.Table) -> list[dict[str, str]]:
+        sentences = rows.select(["tokens", "tags"]).to_pylist()
+        return [
+            {
+                "input": " ".join(gold["tokens"]),
+                "expected": schemes.bracketed(gold["tokens"], gold["tags"]),
+                "predicted": schemes.bracketed(gold["tokens"], guess["tags"]),
+            }
+            for gold, guess in zip(sentences, model.predict(sentences), strict=True)
+        ]
+
+    def embeddings(self, model: Any, train: Corpus, most: int) -> tuple[list[str], Tensor]:
+        """A hashed model has no vocabulary, so its words are the commonest in the data."""
+        if self.padded:
+            return pretrained.embeddings(model.network, model.subwords, most)
+        from surefoot.tasks.tagging.tagger import words_in
+
+        uses = compute.value_counts(compute.list_flatten(_sample(train, 20 * most)["tokens"]))
+        words = uses.sort("descending", by="counts").field("values")[:most].to_pylist()
+        features, _ = model.encode(words_in(pa.array([words])))
+        return words, model.features(features.to(model.allowed.device))
+
+
+def _sample(train: Corpus, tokens: int) -> pa.Table:
+    return train.sample(int(tokens * train.examples / train.units) + 1)
 
 
 def _starts_like_json(path: Path) -> bool:

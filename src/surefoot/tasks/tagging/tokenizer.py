@@ -57,7 +57,8 @@ class Tokenizer:
         """The texts lie one space apart in the result's `text`."""
         text = " ".join(texts)
         characters = Characters.of(text)
-        starts, ends = _tokenize(characters.lower, characters.kinds, self._weights)
+        with np.errstate(over="ignore"):  # hashes wrap around, and without numba that is a warning
+            starts, ends = _tokenize(characters.lower, characters.kinds, self._weights)
         edges = np.cumsum([0, *(len(one) + 1 for one in texts)])
         return Words(text, starts, ends, starts.searchsorted(edges))
 

@@ -6,12 +6,16 @@ from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
-from pyarrow import compute
 
-from surefoot.data.rows import flatten
+from surefoot.errors import BadExample
 from surefoot.tasks.tagging.characters import Characters
+
+
+def strings(value: object, field: str) -> list[str]:
+    if isinstance(value, list) and set(map(type, value)) <= {str}:
+        return value
+    raise BadExample("wrong-type", f'"{field}" must be a list of strings, not {value!r:.60}.')
 
 
 def places_in(text: object, tokens: list[str]) -> list[tuple[int, int]] | None:
@@ -53,15 +57,6 @@ class Words:
     starts: NDArray[np.int64]
     ends: NDArray[np.int64]
     offsets: NDArray[np.int64]
-
-    @classmethod
-    def of(cls, sentences: pa.Array | pa.ChunkedArray) -> "Words":
-        """From a column of token lists, without making a Python string of each token."""
-        tokens, offsets = flatten(sentences)
-        whole = pa.ListArray.from_arrays([0, len(tokens)], tokens)
-        lengths = compute.utf8_length(tokens).to_numpy()
-        ends = (lengths + 1).cumsum(dtype=np.int64) - 1
-        return cls(compute.binary_join(whole, " ")[0].as_py(), ends - lengths, ends, offsets)
 
     @classmethod
     def placed(cls, sentences: list[Tokenized]) -> "Words":

@@ -14,7 +14,7 @@ _LARGEST_SCORE, _PENALTY = 25, 1e-4
 
 def relative_positions(frames: int, width: int, device: torch.device) -> Tensor:
     """[2 frames - 1, width], for offsets from 1 - frames up. Far ones are squeezed together."""
-    offsets, knee = torch.arange(1.0 - frames, frames, device=device), math.sqrt(width)
+    offsets, knee = torch.arange(1 - frames, frames, device=device).float(), math.sqrt(width)
     squeezed = knee * offsets.sign() * (offsets.abs() / knee).log1p()
     angles = (squeezed * (2 * math.pi / width)).atan()[:, None]
     angles = angles * torch.arange(1, width // 2 + 1, device=device)
@@ -49,7 +49,12 @@ class AttentionWeights(nn.Module):
     def _by_offset(self, places: Tensor, table: Tensor) -> Tensor:
         frames = places.shape[1]
         keys = self.positions(table).T.unflatten(0, (self._heads, -1))
-        keys = keys.unfold(2, frames, 1).flip(2).transpose(1, 2)  # [heads, from, position, to]
+        if torch.compiler.is_compiling():  # `unfold` would fix the number of frames in a trace
+            steps = torch.arange(frames, device=keys.device)
+            keys = keys[:, :, frames - 1 - steps[:, None] + steps]
+        else:
+            keys = keys.unfold(2, frames, 1).flip(2)
+        keys = keys.transpose(1, 2)  # [heads, from, position, to]
         scores: Tensor = by_head(places, self._heads).permute(1, 2, 0, 3) @ keys
         return scores.permute(2, 0, 1, 3)
 

@@ -12,6 +12,8 @@ _MOST_THREADS = 4  # a kernel runs on one, and with more than these torch's own 
 
 
 def serves(x: Tensor) -> bool:
+    if torch.compiler.is_compiling():  # a trace cannot see into a kernel
+        return False
     return compiled_for(x) and torch.get_num_threads() <= _MOST_THREADS
 
 

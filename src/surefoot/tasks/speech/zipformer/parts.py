@@ -12,8 +12,8 @@ from surefoot.tasks.speech.zipformer.depthwise import Depthwise
 from surefoot.tasks.speech.zipformer.noise import Noise, Schedule, not_skipped
 from surefoot.tasks.speech.zipformer.regularizers import Balancer, Whiten, held_within
 
-Lengths = NDArray[np.int64]
-"""They stay on the host, so that reading one never waits for a device."""
+Lengths = NDArray[np.int64] | Tensor
+"""They stay on the host, so that reading one never waits for a device. A trace has a tensor."""
 
 
 class Padding(NamedTuple):
@@ -27,9 +27,9 @@ class Padding(NamedTuple):
 
     @classmethod
     def of(cls, lengths: Lengths, x: Tensor) -> "Padding":
-        if lengths.min() == x.shape[1]:
+        if isinstance(lengths, np.ndarray) and lengths.min() == x.shape[1]:
             return cls(lengths, None, None)
-        real = torch.from_numpy(np.arange(x.shape[1]) < lengths[:, None]).to(x.device)
+        real = (torch.arange(x.shape[1]) < torch.as_tensor(lengths)[:, None]).to(x.device)
         return cls(lengths, real[..., None], torch.where(real, 0.0, -torch.inf)[:, None, None])
 
 
@@ -114,7 +114,9 @@ class Downsample(nn.Module):
 
     def forward(self, x: Tensor, lengths: Lengths) -> tuple[Tensor, Lengths]:
         batch, frames, width = x.shape
-        places = np.minimum(np.arange(frames + -frames % self.factor), lengths[:, None] - 1)
-        rows = torch.from_numpy(places + frames * np.arange(batch)[:, None]).to(x.device)
-        runs = nn.functional.embedding(rows, x.flatten(0, 1)).view(batch, -1, self.factor, width)
-        return (runs * self.logits.softmax(0)[:, None]).sum(2), -(-lengths // self.factor)
+        count, ends = (frames + self.factor - 1) // self.factor, torch.as_tensor(lengths) - 1
+        places = torch.arange(count * self.factor).minimum(ends[:, None])
+        rows = (places + frames * torch.arange(batch)[:, None]).to(x.device)
+        runs = nn.functional.embedding(rows, x.flatten(0, 1)).view(batch, count, self.factor, width)
+        means = (runs * self.logits.softmax(0)[:, None]).sum(2)
+        return means, (lengths + self.factor - 1) // self.factor

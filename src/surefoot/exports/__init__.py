@@ -1,0 +1,1 @@
+"""A trained model in the formats that other tools load."""

@@ -1,0 +1,145 @@
+"""`export`: which models go into which formats, and the folder that comes of it."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from surefoot.errors import InputError, did_you_mean, require
+from surefoot.exports import wheel
+from surefoot.exports.written import Written
+from surefoot.files import creating, delete, read_versioned, size_of, writing_tensors
+from surefoot.tasks.saved import ABOUT, FORMAT, SavedModel, damage_in, write_about
+
+_TRIES = 3
+_ONNX = {"onnx": "onnx", "onnxscript": "onnx", "onnxruntime": "onnx"}
+
+
+class Format(NamedTuple):
+    writers: dict[str, str]
+    """For each task that it takes, the module beside this one that writes it."""
+    needs: dict[str, str]
+    """Libraries, each with its extra."""
+    other_dtypes: str
+
+
+_IN_FP32 = "ONNX Runtime computes in fp32 on a CPU."
+_FORMATS = {
+    "onnx": Format({"tagging": "tagger", "speech": "recognizer"}, _ONNX, _IN_FP32),
+    "spacy": Format({"tagging": "pipeline"}, {"spacy": "spacy", **_ONNX}, _IN_FP32),
+    "ctranslate2": Format(
+        {"seq2seq": "translator"},
+        {"ctranslate2": "ctranslate2"},
+        "The converter's --quantization chooses the precision.",
+    ),
+}
+FORMATS, DTYPES = ("safetensors", *_FORMATS), ("fp32", "bf16", "fp16")
+
+
+def export(path: Path, out: Path, format: str, dtype: str) -> dict[str, Any]:
+    for name, value, choices in ("format", format, FORMATS), ("dtype", dtype, DTYPES):
+        if value not in choices:
+            raise InputError(f"{name} is {value!r}. {did_you_mean(str(value), choices)}")
+    folder, about = _find(path)
+    _refuse_mismatch(path, about, format, dtype)
+    if out.resolve().is_relative_to(folder.resolve()):
+        raise InputError(f"{out} is inside the model's own folder. Name another with --out.")
+    with creating(out) as draft, _steady(folder, draft) as source:
+        about = _find(source)[1] if source != folder else about
+        if format == "safetensors":
+            written = _convert(source, about, dtype, draft)
+        else:
+            written = _write(source, about["task"], _FORMATS[format], draft)
+        step = (about.get("best") or about.get("exported") or {}).get("step")
+        exported = {"format": format, "dtype": dtype, "step": step}
+        write_about(draft, written.about | {"best": None, "exported": exported})
+    found = {"difference": written.difference, "notes": written.notes}
+    return {"out": str(out), "task": about["task"], **exported, "bytes": size_of(out), **found}
+
+
+def _find(path: Path) -> tuple[Path, dict[str, Any]]:
+    """A model's folder and description. No task's code is imported for it."""
+    for folder in path, path / "model":
+        if (folder / ABOUT).exists():
+            about = read_versioned(folder / ABOUT, FORMAT)
+            if not {"task", "arguments", "spec"} <= about.keys():
+                raise InputError(f"{folder / ABOUT} is damaged. Restore it from a copy.")
+            return folder, about
+    saved = SavedModel.find(path)
+    about = {"task": saved.recipe.name, "arguments": dict(saved.recipe.arguments)}
+    return saved.folder, about | {"spec": saved.spec}
+
+
+def _refuse_mismatch(path: Path, about: dict[str, Any], format: str, dtype: str) -> None:
+    if "onnx" in about["spec"]:
+        raise InputError(f"{path} holds a graph, and no weights. Export the run that it came from.")
+    if not (chosen := _FORMATS.get(format)):
+        return
+    if (task := about["task"]) not in chosen.writers:
+        others = ["safetensors", *(name for name, one in _FORMATS.items() if task in one.writers)]
+        raise InputError(
+            f"The format {format} is for {' and '.join(chosen.writers)}, and the task of {path} "
+            f"is {task}. Use --format {' or '.join(others)}."
+        )
+    if dtype != "fp32":
+        raise InputError(f"The format {format} takes no --dtype {dtype}. {chosen.other_dtypes}")
+    for library, extra in chosen.needs.items():
+        require(library, extra, f"The format {format}")
+
+
+@contextmanager
+def _steady(folder: Path, draft: Path) -> Iterator[Path]:
+    """A whole copy of a model folder, which a run that is training may replace at any moment."""
+    if not (folder / ABOUT).exists():
+        yield folder
+        return
+    copy = draft.with_name(f"{draft.name}-source")
+    try:
+        for _ in range(_TRIES):
+            delete(copy)
+            copy.mkdir()
+            for name in [ABOUT, *read_versioned(folder / ABOUT, FORMAT).get("files", ())]:
+                _copy(folder, copy, name)
+            if not (fault := next(damage_in(copy), None)):
+                yield copy
+                return
+        raise InputError(f"{folder} is damaged: {fault}. Restore it from a copy.")
+    finally:
+        delete(copy)
+
+
+def _copy(folder: Path, copy: Path, name: str) -> None:
+    """What is missing is for the checksums to report."""
+    if (copy / name).resolve().is_relative_to(copy.resolve()) and (folder / name).is_file():
+        (copy / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(folder / name, copy / name)
+
+
+def _convert(source: Path, about: dict[str, Any], dtype: str, draft: Path) -> Written:
+    from surefoot.training import deriving
+
+    notes = deriving.convert(source, dtype, draft)["notes"]
+    if dtype == "fp16" and about["spec"].get("fp16_factors") and not _is_repaired(source):
+        notes.append(
+            "This model overflows where another library runs it wholly in fp16. For that, export "
+            "what `surefoot fp16 repair` makes of it."
+        )
+    return Written({key: about[key] for key in ("task", "arguments", "spec")}, notes)
+
+
+def _is_repaired(source: Path) -> bool:
+    return "fp16_repair" in json.loads((source / "config.json").read_bytes())
+
+
+def _write(source: Path, task: str, chosen: Format, draft: Path) -> Written:
+    writer = import_module(f"surefoot.exports.{chosen.writers[task]}")
+    saved = SavedModel.find(source)
+    draft.mkdir()
+    with writing_tensors(draft):
+        written: Written = writer.write(saved, draft)
+    if "onnx" in written.about["spec"]:
+        wheel.write(draft, writer.requirements(saved))
+    return written

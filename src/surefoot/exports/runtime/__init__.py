@@ -1,0 +1,60 @@
+"""Runs an ONNX export with neither torch nor Surefoot.
+
+Each export carries this package as the wheel `surefoot_runtime`, with the modules that it imports.
+"""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from surefoot.errors import BadExample, InputError
+
+__all__ = ["BadExample", "InputError", "Model", "load"]
+_AT_ONCE = 256
+
+
+class Model:
+    """What `load` returns."""
+
+    def __init__(self, served: Any) -> None:
+        self._served = served
+
+    def predict(self, inputs: Any) -> Any:
+        """The result for one input, or a list of results for several. An `id` is passed on."""
+        is_samples = isinstance(inputs, np.ndarray) and inputs.dtype.kind in "fi"
+        if is_samples or isinstance(inputs, str | Mapping) or not isinstance(inputs, Iterable):
+            return self.predict([inputs])[0]
+        remaining, results = iter(inputs), []
+        while batch := list(islice(remaining, _AT_ONCE)):
+            for given, result in zip(batch, self._served.predict(batch), strict=True):
+                named = isinstance(given, Mapping) and given.get("id") is not None
+                results.append({"id": given["id"], **result} if named else result)
+        return results
+
+
+def load(folder: str | os.PathLike[str], threads: int = 1) -> Model:
+    """Open a folder that `surefoot export` wrote with `--format onnx` or `spacy`."""
+    return Model(open_export(Path(folder), threads))
+
+
+def open_export(folder: Path, threads: int) -> Any:
+    try:
+        about = json.loads((folder / "surefoot.json").read_bytes())
+        task, spec, _ = about["task"], about["spec"], about["spec"]["onnx"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{folder} holds no ONNX export ({error!r:.200}). "
+            "Name a folder from `surefoot export --format onnx`."
+        ) from error
+    if task == "speech":
+        from surefoot.tasks.speech.serving import ServedRecognizer
+
+        return ServedRecognizer(spec, folder, threads)
+    from surefoot.tasks.tagging.serving import ServedTagger
+
+    return ServedTagger(spec, folder, threads)

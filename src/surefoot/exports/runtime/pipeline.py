@@ -1,0 +1,122 @@
+"""The tokenizer and the component of an exported spaCy pipeline.
+
+spaCy finds them through entry points, and imports this module whenever it makes any pipeline. So
+all else is imported late.
+"""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from spacy.language import Language
+from spacy.tokens import Doc, Span
+from spacy.util import registry
+from spacy.vocab import Vocab
+
+TOKENIZER, COMPONENT = "surefoot.Tokenizer.v1", "surefoot_ner"
+
+
+class LearnedTokenizer:
+    """It cuts text as `predict` does. Whitespace other than one space is a token, as is usual."""
+
+    def __init__(self, vocab: Vocab) -> None:
+        self.vocab = vocab
+        self.from_bytes(b"")
+
+    def __call__(self, text: str) -> Doc:
+        found, words, spaces, done = self._cut([text]), [], [], 0
+        for start, end in zip(found.starts.tolist(), found.ends.tolist(), strict=True):
+            if done < start:
+                words.append(text[done:start])
+                spaces.append(False)
+            words.append(text[start:end])
+            spaces.append(text[end : end + 1] == " ")
+            done = end + spaces[-1]
+        rest = [text[done:]] if done < len(text) else []
+        return Doc(self.vocab, words + rest, spaces + [False] * len(rest))
+
+    def to_bytes(self, **_: Any) -> bytes:
+        return self._weights
+
+    def from_bytes(self, weights: bytes, **_: Any) -> LearnedTokenizer:
+        from surefoot.tasks.tagging.tokenizer import Tokenizer
+
+        self._weights, self._cut = weights, Tokenizer(weights.decode())
+        return self
+
+    def to_disk(self, path: Path, **_: Any) -> None:
+        Path(path).write_bytes(self._weights)
+
+    def from_disk(self, path: Path, **_: Any) -> LearnedTokenizer:
+        return self.from_bytes(Path(path).read_bytes())
+
+
+class Entities:
+    """It tags a document's own tokens. Entities that are already set stay, and win any overlap."""
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._tagger: Any = None
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return tuple(self._tagger.labels) if self._tagger else ()
+
+    def __call__(self, doc: Doc) -> Doc:
+        return next(self.pipe([doc]))
+
+    def pipe(self, docs: Iterable[Doc], batch_size: int = 256) -> Iterator[Doc]:
+        if not self._tagger:
+            raise ValueError(
+                f"{COMPONENT} has no model. Take it from an export: "
+                'nlp.add_pipe("ner", source=spacy.load(FOLDER))'
+            )
+        remaining = iter(docs)
+        while batch := list(islice(remaining, batch_size)):
+            tokens = [[token for token in doc if not token.is_space] for doc in batch]
+            results = self._tagger.predict([{"tokens": [t.text for t in own]} for own in tokens])
+            for doc, own, result in zip(batch, tokens, results, strict=True):
+                spans = _spans(doc, [token.i for token in own], result["tags"])
+                free = [span for span in spans if not any(token.ent_type for token in span)]
+                doc.set_ents([*doc.ents, *free])
+                yield doc
+
+    def to_disk(self, path: Path, **_: Any) -> None:
+        if Path(path).resolve() != (own := self._tagger.graph.folder):
+            shutil.copytree(own, path, dirs_exist_ok=True)
+
+    def from_disk(self, path: Path, **_: Any) -> Entities:
+        from surefoot.exports.runtime import open_export
+
+        self._tagger = open_export(Path(path).resolve(), self._threads)
+        return self
+
+
+def _spans(doc: Doc, places: list[int], tags: list[str]) -> Iterator[Span]:
+    start = 0
+    for place, tag, following in zip(places, tags, [*tags, "O"][1:], strict=True):
+        start = place if tag.startswith("B-") else start
+        if tag != "O" and not following.startswith("I-"):
+            yield Span(doc, start, place + 1, tag[2:])
+
+
+def make_tokenizer() -> Callable[[Language], LearnedTokenizer]:
+    return lambda nlp: LearnedTokenizer(nlp.vocab)
+
+
+def make_component(nlp: Language, name: str, threads: int) -> Entities:
+    return Entities(threads)
+
+
+if not Language.has_factory(COMPONENT):  # Surefoot and the wheel may both be installed
+    registry.tokenizers.register(TOKENIZER, func=make_tokenizer)
+    Language.factory(
+        COMPONENT,
+        default_config={"threads": 1},
+        assigns=["doc.ents", "token.ent_iob", "token.ent_type"],
+        func=make_component,
+    )

@@ -1,0 +1,34 @@
+"""What a writer of a format hands back, and the test that its consumer agrees with the model."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from surefoot.errors import InputError
+
+_TOLERANCE = 2e-3  # rounding gives far less, and any wrong weight, mask or shape far more
+
+
+class Written(NamedTuple):
+    about: dict[str, Any]
+    """The `task`, `arguments` and `spec` with which Surefoot opens the new folder."""
+    notes: list[str]
+    difference: float | None = None
+
+
+def compare(pairs: Iterable[tuple[NDArray[Any], NDArray[Any]]], consumer: str) -> float:
+    """The largest difference between the model's scores and the consumer's, for their size."""
+    differences = []
+    for ours, theirs in pairs:
+        if not np.isfinite(ours).all():
+            raise InputError("The model's scores are not finite. Export another, or train again.")
+        gap = np.abs(ours - theirs).max() if ours.shape == theirs.shape else np.inf
+        differences.append(gap / max(1, np.abs(ours).max()))
+    if not (worst := float(np.max(differences))) <= _TOLERANCE:
+        raise InputError(
+            f"{consumer} does not compute what this model does: its scores are off by {worst:.1%}. "
+            "Nothing was written. Use --format safetensors."
+        )
+    return worst

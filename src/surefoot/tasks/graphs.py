@@ -1,0 +1,40 @@
+"""The ONNX graph of an exported model, as ONNX Runtime runs it. It needs no torch."""
+
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from surefoot.errors import InputError, require
+
+GRAPH = "model.onnx"
+FORMAT = 1
+"""Of `spec["onnx"]`, and of the inputs and outputs of the graphs."""
+
+
+class Graph:
+    def __init__(self, spec: dict[str, Any], folder: Path, threads: int) -> None:
+        self._arguments = spec, folder, threads
+        self.folder: Path = folder / spec["onnx"].get("folder", "")
+        if (found := spec["onnx"]["format"]) > FORMAT:
+            raise InputError(
+                f"{folder} has ONNX format {found}, and this version reads up to {FORMAT}. "
+                "Install the wheel in that folder, or upgrade Surefoot."
+            )
+        library = require("onnxruntime", "onnx", "An ONNX model")
+        options, file = library.SessionOptions(), self.folder / GRAPH
+        options.intra_op_num_threads = threads
+        options.enable_mem_pattern = False  # it would keep a plan for each shape that it meets
+        try:
+            self._session = library.InferenceSession(file, options, ["CPUExecutionProvider"])
+        except Exception as error:  # its errors have no base class of their own
+            raise InputError(
+                f"ONNX Runtime cannot open {file} ({str(error).strip():.300}). Export it again."
+            ) from error
+        self._names = [one.name for one in self._session.get_inputs()]
+
+    def __call__(self, *inputs: NDArray[Any]) -> list[NDArray[Any]]:
+        return list(self._session.run(None, dict(zip(self._names, inputs, strict=True))))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Graph, self._arguments

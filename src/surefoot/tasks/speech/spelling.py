@@ -1,0 +1,67 @@
+"""Text as tokens and back, by a vocabulary as `units` describes it. It needs no torch."""
+
+import base64
+import re
+import unicodedata
+from typing import Any
+
+from surefoot.errors import require
+
+_SPACE = "▁"
+_UNKNOWN = re.compile(r"<unk>|\[unk\]", re.IGNORECASE)
+SPECIAL = re.compile(r"<[^<>]+>|\[[A-Z]+\]")
+
+
+class Units:
+    def __init__(self, vocabulary: dict[str, Any]) -> None:
+        self.tokens: list[str] = vocabulary["tokens"]
+        self.blank: int = vocabulary["blank"]
+        self._kind, self._longest = vocabulary["kind"], max(map(len, self.tokens))
+        self._ids = {token: n for n, token in enumerate(self.tokens) if n != self.blank}
+        self._unknown = next((n for t, n in self._ids.items() if _UNKNOWN.fullmatch(t)), None)
+        letters = "".join(token for token in self._ids if not SPECIAL.fullmatch(token))
+        self._fold = str.upper if letters.isupper() else str.lower if letters.islower() else str
+        stored = vocabulary.get("sentencepiece")
+        self._cutter = processor(base64.b64decode(stored)) if stored else None
+
+    def tidy(self, text: str) -> str:
+        """As it is trained on and scored. If the tokens are all of one case, so is the text."""
+        return self._fold(tidy(text))
+
+    def encode(self, text: str) -> tuple[list[int], list[str]]:
+        """The ids of a tidy text, and its parts that have none. Those become <unk>, or are lost."""
+        parts = self._cut(text)
+        ids = (self._ids.get(part, self._unknown) for part in parts)
+        return [n for n in ids if n is not None], [part for part in parts if part not in self._ids]
+
+    def decode(self, ids: tuple[int, ...]) -> str:
+        parts = [self.tokens[n] for n in ids]
+        if self._kind == "words":
+            return " ".join(parts)
+        if self._cutter:
+            return tidy(self._cutter.decode_pieces(parts))
+        said = (p for p in parts if not SPECIAL.fullmatch(p) or _UNKNOWN.fullmatch(p))
+        return tidy("".join(said).replace(_SPACE, " "))
+
+    def _cut(self, text: str) -> list[str]:
+        if self._cutter:
+            return list(self._cutter.encode(text, out_type=str))
+        if self._kind == "words":
+            return text.split()
+        if self._kind == "characters":
+            return list(text.replace(" ", _SPACE if _SPACE in self._ids else ""))
+        rest, parts = _SPACE + text.replace(" ", _SPACE), []
+        while rest:  # a list of pieces without their scores: the longest that fits
+            sizes = range(min(self._longest, len(rest)), 1, -1)
+            parts.append(next((rest[:n] for n in sizes if rest[:n] in self._ids), rest[0]))
+            rest = rest[len(parts[-1]) :]
+        return parts
+
+
+def tidy(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def processor(content: bytes) -> Any:
+    library = require("sentencepiece", "speech", "A SentencePiece model")
+    return library.SentencePieceProcessor(model_proto=content)
