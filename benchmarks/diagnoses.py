@@ -33,13 +33,14 @@ SPACY = {
 
 def logged(command, folder):
     """Through a shell, which reports a kill as a user would see it."""
+    paths = os.pathsep.join([str(TESTS.absolute()), *sys.path])
     with (folder / "console.txt").open("w") as log:
         return subprocess.call(
             ["bash", "-c", '"$@"; exit $?', "train", *map(str, command)],
             cwd=folder,
             stdout=log,
             stderr=log,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join([str(TESTS.absolute()), *sys.path])},
+            env=os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"},
             preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (ADDRESS_SPACE,) * 2),
         )
 
@@ -66,6 +67,8 @@ def truth(case, run, healthy):
         return {"nan-weights"} | ({"divergence"} if "optim.name" in CASES[case][1] else set())
     if CASES[case][0].keys() & {"loss", "loud"}:
         return {"forward-overflow" if "loud" in CASES[case][0] else "bad-examples"}
+    if "spike" in CASES[case][0]:  # a log of every fifth step may not show it
+        return {"bad-examples", None}
     return {"divergence"} if run["dev_loss"] > 2 * healthy["dev_loss"] else {None}
 
 
@@ -77,7 +80,11 @@ def verdict(path, right):
     first = next(iter(result["findings"]), {"code": None, "confidence": "possible"})
     if first["code"] in right:
         return f"right ({first['code']})"
-    unsure = result["cannot_tell"] and first["confidence"] == "possible" and right != {None}
+    silent = right <= {"killed", "out-of-memory"} and path.name != "console.txt"
+    unsure = result["cannot_tell"] and (
+        first["confidence"] == "possible" if first["code"] else silent
+    )
+    unsure = unsure and right != {None}
     return f"{'cannot tell' if unsure else 'WRONG'} ({first['code']})"
 
 

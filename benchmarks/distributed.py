@@ -1,6 +1,6 @@
 """Training across hosts, which are network namespaces: equivalence, speed, bytes and faults.
 
-It needs root, iproute2 and mpirun.
+It needs root, iproute2, mpirun and Slurm.
 """
 
 import signal
@@ -25,6 +25,7 @@ sys.path.insert(0, str(TESTS))
 import cluster
 from helpers import events, read_jsonl, wait_until
 from hosts import Hosts
+from slurm import Slurm
 
 cluster.PATIENCE = 1500
 NEVER = {"train.eval_every": 10**6}
@@ -101,6 +102,25 @@ def launchers(bench):
         }
         for name, launch in ways.items():
             bench.results.get(f"weights, {name}, {n}", difference, launch)
+
+
+def slurm(bench):
+    """The manual's script, on two nodes. One job is left alone, and the other is requeued."""
+
+    def job(requeue):
+        script = "#!/bin/bash\n#SBATCH --nodes=2 --ntasks-per-node=2 --requeue --signal=TERM@120\n"
+        with bench.run("usaddress", settings, {"PAUSE": "0.1"}) as run:
+            submitted = (manager := Slurm(run)).submit(script + 'srun "$@"\n', *cluster.SUREFOOT)
+            if requeue:
+                run.wait_for("checkpoint", submitted, 2)
+                manager.ask("scontrol", "requeue", "1")
+            summary = run.finish(submitted)
+            starts = [[start["step"], start["workers"]] for start in events(run.run, "start")]
+        return {"starts": starts, **{k: summary[k] for k in ("steps", "weights_sha256")}}
+
+    settings = {"train.steps": 150, "checkpoints.every": 10, **NEVER}
+    bench.results.get("slurm, left alone", job, False)
+    bench.results.get("slurm, requeued", job, True)
 
 
 def resume(bench):
@@ -284,7 +304,7 @@ def faults(bench):
 
 
 def main():
-    parts = [launchers, resume, step_time, wire, latency, straggler, model, faults]
+    parts = [launchers, slurm, resume, step_time, wire, latency, straggler, model, faults]
     names = {part.__name__: part for part in parts}
     arguments = parser(__doc__)
     arguments.add_argument("data", type=Path)

@@ -78,6 +78,11 @@ STORIES = {
     "healthy": (falling(), []),
     "a spike that heals": ([*falling(30), 40, 9, 2, *falling(60)[30:]], []),
     "a lasting rise": ([*falling(30), 9, 14, *[7] * 20], ["divergence"]),
+    "a leap that half heals": ([*falling(45), 900, 30, *falling(70, floor=1)[40:]], ["divergence"]),
+    "a leap each epoch": (
+        [300 if n % 20 == 9 else x for n, x in enumerate(falling())],
+        ["bad-examples"],
+    ),
     "a rise to NaN": ([*falling(30), 90, 1e9, *[NAN] * 9], ["divergence", "nan-weights"]),
     "sudden NaN": ([*falling(30), *[NAN] * 9], ["nan-weights"]),
     "some bad batches": (

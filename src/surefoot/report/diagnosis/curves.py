@@ -35,10 +35,21 @@ def lasting_rise(series: list[Reading], ends_in_nan: bool) -> list[Reading]:
     else:
         bar = best + max(best / 2, (opening - best) / 2, 6 * _noise(values[: at + 1][-50:]))
     exploded = values[-1] > 10 * max(abs(opening), bar) and (ends_in_nan or values[-2] > bar)
+    if len(leapt := leaps(series)) == 1:  # most of the way back is not back
+        before = series.index(leapt[0])
+        bar = min(bar, max(1.5 * levels[before - 1], best + 3 * _noise(values[:before][-50:])))
     if not exploded and (levels[-1] <= bar or len(values) - at <= width):
         return []
     first = next((r for r in series[at:] if r.value > bar), series[-1])
     return [series[at], first, max(series[at:], key=lambda reading: reading.value), series[-1]]
+
+
+def leaps(series: list[Reading]) -> list[Reading]:
+    """Each reading at which a loss goes to ten times what it began with."""
+    if len(series) < _FEWEST_FLAT or min(reading.value for reading in series) < 0:
+        return []
+    bar = 10 * max(reading.value for reading in series[: max(_LASTING, len(series) // 20)])
+    return [now for before, now in pairwise(series) if before.value <= bar < now.value]
 
 
 def lasting_fall(scores: list[Reading]) -> list[Reading]:
@@ -54,7 +65,7 @@ def is_flat(series: list[Reading]) -> bool:
     values, times = [r.value for r in series if r.finite], [r.time for r in series]
     if len(values) < _FEWEST_FLAT or min(values) <= 0 or times[0] > times[-1] / _FEWEST_FLAT:
         return False
-    noise, end = _noise(values), fmean(values[-len(values) // 3 :])
+    noise, end = _noise(values), median(values[-len(values) // 3 :])
     gains = ((n, fmean(values[:n]) - end) for n in (1, 3, len(values) // 3))
     return all(gain < max(0.01 * end, 2.5 * noise / math.sqrt(n)) for n, gain in gains)
 

@@ -11,7 +11,7 @@ from surefoot.report.diagnosis import curves
 
 _MOST_LINES = 4
 _COLLAPSED = 0.01  # a healthy loss scale is seldom below 1
-_FEWEST = 5
+_FEWEST, _REPEATED = 5, 3
 _SURENESS: list[Confidence] = ["certain", "likely", "possible"]
 # Causes come before what they lead to.
 _ORDER: list[Code] = [
@@ -50,7 +50,7 @@ def judge(log: Log) -> tuple[list[Finding], list[str]]:
     dead, doubts = _never_finite_again(log), list[str]()
     found = [
         *_passing_failures(log, dead[0].order if dead else math.inf, doubts),
-        *_divergence(log, bool(dead)),
+        *_rises(log, bool(dead)),
         *_collapse(log),
         *_signs(log),
     ]
@@ -135,12 +135,18 @@ def _lasting_failure(
         )
 
 
-def _divergence(log: Log, ends_in_nan: bool) -> Iterator[Finding]:
+def _rises(log: Log, ends_in_nan: bool) -> Iterator[Finding]:
     for name, series in log.training.items() if log.losses_compare else ():
         if rise := curves.lasting_rise(curves.last_start(series), ends_in_nan):
             low, high = rise[0].value, max(reading.value for reading in rise)
             said = f"{name} rose from {low:.4g} to {high:.4g}, and did not come back."
             yield Finding("divergence", "likely", said, _lines(rise), [name])
+        elif len(leaps := curves.leaps(curves.last_start(series))) >= _REPEATED:
+            said = (
+                f"{name} leaps to {max(leap.value for leap in leaps):.4g} and comes back, "
+                f"{len(leaps)} times. Examples with a wrong target do that whenever they come up."
+            )
+            yield Finding("bad-examples", "possible", said, _lines(leaps), [name])
     for name, series in () if log.losses_compare else log.scores.items():
         if fall := curves.lasting_fall(curves.last_start(series)):
             said = f"The dev {name} fell from {fall[0].value:.4g} to {fall[-1].value:.4g}."
