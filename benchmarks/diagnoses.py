@@ -27,7 +27,7 @@ FILES = {
 SPACY = {
     "healthy": ({}, None),
     "rate 0": ({"training.optimizer.learn_rate": 0}, "not-learning"),
-    "rate 30": ({"training.optimizer.learn_rate": 30}, "not-learning"),
+    "rate 30": ({"training.optimizer.learn_rate": 30}, "divergence"),
 }
 
 

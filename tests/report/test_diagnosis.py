@@ -160,6 +160,8 @@ def test_spacy_is_judged_by_its_score_since_its_losses_grow_with_the_batch(
         "---  ------  ---  ---  ---  ---",
     ]
     assert codes(written(tmp_path / "out", head + rows)) == expected
+    blown = [row.replace(".00  ", "000000000000000.00  ", 1) for row in rows]
+    assert codes(written(tmp_path / "out", head + blown)) == ["divergence"]
     killed = diagnose(written(tmp_path / "out", [*head, *rows[:2], "Killed"]))
     assert "corpora.dev.limit" in killed["findings"][0]["advice"] and killed["cannot_tell"]
 
@@ -170,6 +172,7 @@ def test_spacy_is_judged_by_its_score_since_its_losses_grow_with_the_batch(
         ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB", "out-of-memory"),
         ("slurmstepd: error: Detected 1 oom_kill event in StepId=7.0.", "out-of-memory"),
         ("run.sh: line 3:  4711 Killed                  python train.py", "killed"),
+        ("Epoch 0:  0%| | 0/200 [00:00<?, ?it/s]run.sh: line 1: 47 Killed  python", "killed"),
         ("  exitcode  : -9 (pid: 4711)", "killed"),
         ("slurmstepd: error: *** JOB 7 ON a CANCELLED AT 10:00 DUE TO TIME LIMIT ***", "killed"),
         ("RuntimeError: grad_scale is too small, exiting: 7.6e-06", "loss-scale-collapse"),
@@ -185,6 +188,7 @@ def test_a_log_reads_the_same_however_it_was_saved(tmp_path, form):
     text = form(tmp_path, losses).read_bytes().decode()
     variants = [text.replace("\n", "\r\n").encode(code) for code in ("utf-8-sig", "utf-16")]
     variants += [gzip.compress(text.encode()), text[:-40].encode(), f"\n{text}\n\n".encode()]
+    variants.append(f'My run, the "second\n```\n{text}```\n'.encode())
     if form is as_csv:
         variants.append(text.replace(",", ";").replace(".", ",").upper().encode())
     for content in variants:

@@ -50,10 +50,10 @@ class _Reader:
         for tool, parse in _PARSERS.items():
             if parse(self, line):
                 self.votes[tool] += 10
-                return
+                break
         if named := _TOOL.search(line.text):
             self.votes[str(named.lastgroup)] += 1
-        messages.notice(self.log, line)
+        messages.notice(self.log, line)  # it may follow a progress bar on the same line
 
     def icefall(self, line: Line) -> bool:
         if not (match := _ICEFALL.search(line.text)):

@@ -24,8 +24,8 @@ def read_log(path: Path) -> Log:
         head = file.read(_HEAD)
     if trainer.is_state(head):
         return trainer.read_state(files[0])
-    if separator := tables.separator_of(head):
-        return tables.read_csv(files[0], separator)
+    if header := tables.header_in(head):
+        return tables.read_csv(files[0], *header)
     return console.read(files)
 
 

@@ -10,21 +10,24 @@ from surefoot.errors import InputError
 from surefoot.foreign.logs import trainer
 from surefoot.foreign.logs.series import Line, Log, numbers
 
+_LINES_OF_TITLE = 10
 _TAGS = {"train/grad_norm": "transformers", "train/tot_loss": "icefall", "hp_metric": "lightning"}
 
 
-def separator_of(head: str) -> str | None:
-    """If the text begins with the header of a table that has steps."""
-    header = head.lstrip().partition("\n")[0].lower()
-    for separator in ",;\t":
-        if separator in header and "step" in (n.strip('"\r ') for n in header.split(separator)):
-            return separator
+def header_in(head: str) -> tuple[int, str] | None:
+    """The line and the separator of a table's header that has steps. A title may stand above."""
+    for number, text in enumerate(head.lower().split("\n")[:_LINES_OF_TITLE], 1):
+        for separator in ",;\t":
+            if separator in text and "step" in (n.strip('"\r ') for n in text.split(separator)):
+                return number, separator
     return None
 
 
-def read_csv(path: Path, separator: str) -> Log:
+def read_csv(path: Path, header: int, separator: str) -> Log:
     log, names = Log("lightning"), list[str]()
-    rows = csv.reader(lines(path), delimiter=separator)
+    rows = csv.reader(
+        (t * (n >= header) for n, t in enumerate(lines(path), 1)), delimiter=separator
+    )
     try:
         for cells in filter(None, rows):
             if not names:

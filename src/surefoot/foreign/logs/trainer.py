@@ -22,7 +22,8 @@ def add(log: Log, row: dict[str, float], time: float, line: Line) -> None:
 
 
 def is_state(head: str) -> bool:
-    return head.lstrip().startswith("{") and bool(re.search(r'"(log_history|global_step)"', head))
+    bare = head.lstrip().startswith("{") and '"global_step"' in head
+    return bare or bool(_HISTORY.search(head))
 
 
 def read_state(path: Path) -> Log:

@@ -12,6 +12,7 @@ from surefoot.report.diagnosis import curves
 _MOST_LINES = 4
 _COLLAPSED = 0.01  # a healthy loss scale is seldom below 1
 _FEWEST, _REPEATED = 5, 3
+_ABSURD = 1e12
 _SURENESS: list[Confidence] = ["certain", "likely", "possible"]
 # Causes come before what they lead to.
 _ORDER: list[Code] = [
@@ -147,6 +148,10 @@ def _rises(log: Log, ends_in_nan: bool) -> Iterator[Finding]:
                 f"{len(leaps)} times. Examples with a wrong target do that whenever they come up."
             )
             yield Finding("bad-examples", "possible", said, _lines(leaps), [name])
+    for name, series in () if log.losses_compare else log.losses.items():
+        if len(huge := [r for r in curves.last_start(series) if r.value > _ABSURD]) > 1:
+            said = f"{name} reaches {max(r.value for r in huge):.2g}, far past any batch's."
+            yield Finding("divergence", "likely", said, _lines(huge), [name])
     for name, series in () if log.losses_compare else log.scores.items():
         if fall := curves.lasting_fall(curves.last_start(series)):
             said = f"The dev {name} fell from {fall[0].value:.4g} to {fall[-1].value:.4g}."
