@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, field
 
 import lightning
+import pytest
 import torch
 import transformers
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -11,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, default_collate
 
 import loops
+import surefoot
 import two_ranks
 from surefoot.integrations import lightning as our_lightning
 from surefoot.integrations import transformers as our_transformers
@@ -108,7 +110,8 @@ class Job:
             self.rates.append(optimizer.param_groups[0]["lr"])
 
         def after(*_):
-            self.gradients.append(loops.gradient(self.model))
+            found = (one.grad for one in self.model.parameters() if one.requires_grad)
+            self.gradients.append(torch.cat([one.flatten() for one in found]))
             self.after_update(self)
 
         optimizer.register_step_pre_hook(before)
@@ -195,3 +198,11 @@ def on_a_rank(rank, host, folder, fault):
         "weights": weights(job.model).tolist(),
         "losses": job.losses,
     }
+
+
+def gathering(rank, host, folder):
+    model = Regressor()
+    model.register_forward_hook(lambda *_: torch.distributed.all_reduce(torch.ones(1)))
+    with pytest.raises(surefoot.InputError) as refused:
+        Job(host, folder, rows(16), model, ranks=2).run()
+    return str(refused.value)

@@ -63,6 +63,15 @@ def test_a_step_with_a_nan_row_is_the_step_without_it(job, accumulate):
     assert weights(job(data, guarded=False).run().model).isnan().all()
 
 
+def test_a_nan_row_is_found_in_a_model_in_bf16_that_is_partly_frozen(job):
+    model = Regressor().bfloat16()
+    model.network[0].weight.requires_grad_(False)
+    data = [{name: value.bfloat16() for name, value in row.items()} for row in rows(16, bad=[12])]
+    ours = job(data, model, precision="bf16").run()
+    assert list(ours.trainer.bad_examples) == [12] and len(ours.gradients) == 2
+    assert weights(model).isfinite().all()
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_shuffled_row_is_named_by_its_index_in_every_epoch(job, workers):
     ours = job(rows(64, bad=[37]), shuffle=True, workers=workers, epochs=2).run()
@@ -115,6 +124,24 @@ def test_a_failed_allocation_changes_neither_the_gradients_nor_the_logs(job, bac
     assert farthest(ours, free) < 1e-5
     assert ours.losses == pytest.approx(free.losses, rel=1e-5)
     assert ours.codes() == ["out-of-memory"]
+
+
+@linux
+def test_the_gaps_that_a_failed_pass_leaves_in_the_heap_do_not_starve_the_next(job):
+    kept = []
+
+    def fragment(_, inputs):
+        blocks = []
+        for number in range(40 * len(inputs[0])):
+            (blocks if number % 40 else kept).append(torch.empty(4 << 20, dtype=torch.uint8))
+        torch.empty(400 << 20, dtype=torch.uint8)
+
+    torch.empty(30 << 20, dtype=torch.uint8)  # once freed, glibc keeps smaller ones in its heap
+    model = Regressor()
+    model.network.register_forward_pre_hook(fragment)
+    with address_space(1000):
+        ours = job(rows(8), model).run()
+    assert (ours.codes(), len(ours.gradients)) == (["out-of-memory"], 1)
 
 
 def spoil_at(step):
@@ -244,3 +271,8 @@ def test_a_fault_on_one_rank_of_ddp_is_cured_on_both(on_both, job, fault, codes)
     data = rows(64, bad=first["bad"])
     alone = job(data, Regressor(nn.Identity()), False, batch=16, collate=without_nan).run()
     assert distance(torch.tensor(first["weights"]), weights(alone.model)) < 1e-6
+
+
+def test_a_pass_that_talks_to_other_ranks_is_refused_on_all(on_both, job):
+    for said in on_both(runs.gathering, *job.args):
+        assert "cannot guard a pass that waits for the other ranks" in said

@@ -1,12 +1,11 @@
 """The guard inside a trainer that owns the loop, the hooks, the clipping and the schedule."""
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from surefoot.errors import InputError, did_you_mean
 from surefoot.events import Event, Listener
@@ -16,7 +15,9 @@ from surefoot.guard.examples import Members
 from surefoot.guard.guard import Guard
 from surefoot.guard.host import Host
 from surefoot.guard.precision import Precision
+from surefoot.guard.snapshots import OnDisk
 from surefoot.integrations.batches import Batch, Place
+from surefoot.integrations.heap import unfragmented
 from surefoot.parallel.group import Group
 
 _OF_THE_GUARD = "loss_scale rehearse memory_limit max_bad_fraction max_rollbacks on_event".split()
@@ -52,6 +53,8 @@ class _Reporter(Host):
         super().__init__(group, listener)
         self.bad_examples: dict[int | str, str] = {}
         self.events = 0
+        if group.device.type == "cpu":  # or they would take the memory that a pass is short of
+            self.snapshots = OnDisk()
 
     def name(self, example: Any) -> str:
         return str(Place(*example))
@@ -73,13 +76,17 @@ class HostedGuard(Guard):
     def __init__(
         self, model: nn.Module, optimizer: Any, precision: Any, options: Mapping[str, Any]
     ) -> None:
-        _check(model)
+        _check_devices(model)
         given = {name: options[name] for name in _OF_THE_GUARD if name in options}
         given["rehearse"] = _rehearses(precision, options)
         super().__init__(model, optimizer, precision=precision, **given)
         self._kit.deferred = self._kit.updater.lowering.steered = True
         self.group = self._kit.host.group
         self._latest: Attempt | None = None
+        self._held = ExitStack()
+        self._held.callback(self._kit.recovery.history.release)
+        if self.group.device.type == "cpu":
+            self._held.enter_context(unfragmented(self._kit.runner.memory_limit is not None))
 
     @property
     def bad_examples(self) -> dict[int | str, str]:
@@ -97,7 +104,14 @@ class HostedGuard(Guard):
     def add(self, batch: Batch) -> None:
         batch.number = len(self._attempt.parts) if self._attempt else 0
         batch.rank = self.group.rank if self.group.size > 1 else None
+        exchanges = self._exchanges()
         self._accumulate(batch)
+        if self._exchanges() != exchanges:  # or it would hang when one rank ran a batch again
+            raise refusal(
+                "a pass that waits for the other ranks",
+                "Look for SyncBatchNorm, a metric with dist_sync_on_step, or a gather beside the "
+                "loss. Take it out of the step, or keep the stock trainer.",
+            )
         self._latest = self._attempt
 
     def pieces_of(self, batch: Batch) -> list[Members]:
@@ -117,12 +131,20 @@ class HostedGuard(Guard):
     def update(self) -> None:
         self._kit.update(self._kit.steps)
 
+    def release(self) -> None:
+        """Training is over. Drop the snapshots, and leave the allocator to its usual ways."""
+        self._held.close()
+
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"bad_examples": [*map(list, self.bad_examples.items())]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self.reporter.bad_examples = dict(state["bad_examples"])
+
+    def _exchanges(self) -> int:
+        members: Any = self.group.members
+        return int(members._get_sequence_number_for_group()) if self.group.size > 1 else 0
 
     def _make_host(self, group: Group, listener: Listener | None) -> Host:
         self.reporter = _Reporter(group, listener)
@@ -134,13 +156,6 @@ def _rehearses(precision: str, options: Mapping[str, Any]) -> bool:
     return bool(options.get("rehearse", precision == "fp16"))
 
 
-def _check(model: nn.Module) -> None:
+def _check_devices(model: nn.Module) -> None:
     for device in {parameter.device.type for parameter in model.parameters()} - {"cpu", "cuda"}:
         raise refusal(f"weights on {device}", "Train on CUDA or on the CPU.")
-    parallel = isinstance(getattr(model, "_orig_mod", model), DistributedDataParallel)
-    for name, module in model.named_modules() if parallel else ():
-        if isinstance(module, nn.SyncBatchNorm) or getattr(module, "dist_sync_on_step", False):
-            raise refusal(
-                f"{name.removeprefix('module.')}, which waits for the other ranks in each pass",
-                "Use plain BatchNorm, and metrics without dist_sync_on_step.",
-            )

@@ -145,6 +145,7 @@ class Trainer(transformers.Trainer):
         if hasattr(self.model, "_original_forward"):  # another trainer's autocast is still on it
             self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
         guard = HostedGuard(self.model_wrapped, wrapper.optimizer, self._precision, self._options)
+        self._patches.callback(guard.release)
         if self._resumed:
             guard.load_state_dict(self._resumed)
         self._guard, self._unlogged = guard, []
@@ -241,6 +242,8 @@ def _refuse_backward(*_: Any, **__: Any) -> NoReturn:
 
 
 def _check_arguments(args: Any) -> None:
+    if not hasattr(transformers.Trainer, "_get_num_items_in_batch"):
+        raise refusal(f"transformers {transformers.__version__}", "Install a tested version: 5.27.")
     if args.deepspeed or args.deepspeed_plugin:
         raise refusal("DeepSpeed, which owns the backward pass and the optimizer", _USE_DDP)
     if args.fsdp:

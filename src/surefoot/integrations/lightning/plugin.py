@@ -44,6 +44,8 @@ class GuardedPrecision(Precision):
         return model, optimizers, lr_schedulers
 
     def teardown(self) -> None:
+        if self.guard:
+            self.guard.release()
         self._state, self.guard = self.state_dict(), None
 
     @contextmanager
