@@ -6,6 +6,7 @@ The models are trained briefly, and their test sets are the inputs. All of it ru
 import json
 import os
 import sys
+import tarfile
 from functools import partial
 from pathlib import Path
 
@@ -23,15 +24,20 @@ TUNING = LANGUAGES | {"train.steps": 10, "batch.size": 512, "options.max_target_
 PREFIX = {"options.prefix": '"translate English to German:"'}
 CASES = {  # the corpus, the model, its settings, and how many of the test inputs to take
     "addresses": ("usaddress", "fast", {}, None),
-    "wnut17": ("wnut17", "accurate", {"train.steps": 200}, None),
-    "distilbert": ("usaddress", "distilbert/distilbert-base-uncased", {"train.steps": 40}, 300),
-    "zipformer": ("an4", "tiny", {"train.minutes": 3}, None),
-    "wav2vec2": ("an4", "facebook/wav2vec2-base-960h", {"train.steps": 60}, None),
+    "distilbert": ("usaddress", "distilbert/distilbert-base-uncased", {"train.steps": 40}, 146),
+    "zipformer": (
+        "fsdd",
+        "tiny",
+        {"train.steps": 400, "batch.size": 16, "options.units": "words"},
+        None,
+    ),
+    "wav2vec2": ("an4", "facebook/wav2vec2-base-960h", {"train.steps": 60}, 60),
     "transformer": ("multi30k", "tiny", LANGUAGES | {"train.minutes": 3}, 500),
     "t5": ("multi30k", "google-t5/t5-small", TUNING | PREFIX, 100),
-    "bart": ("multi30k", "facebook/bart-base", TUNING, 100),
+    "bart": ("multi30k", "facebook/bart-base", TUNING, 30),
 }
-TASKS = {"an4": "speech", "multi30k": "seq2seq"}
+DIGITS = "zero one two three four five six seven eight nine".split()
+TASKS = {"fsdd": "speech", "an4": "speech", "multi30k": "seq2seq"}
 
 
 def prepare(name, data, work):
@@ -40,6 +46,8 @@ def prepare(name, data, work):
         folder = an4.prepare(data, work)
         inputs = [str(folder / row["audio"]) for row in an4.read(folder / "test.jsonl")]
         return folder / "train.jsonl", folder / "dev.jsonl", inputs
+    if name == "fsdd":
+        return spoken_digits(data, work / name)
     if name == "multi30k":
         folder = data / "translation/multi30k"
         sides = (first_lines(folder / f"val.{side}.gz", 16) for side in ("en", "de"))
@@ -51,6 +59,19 @@ def prepare(name, data, work):
         corpora.write(splits[split], work / f"{name}-{split}.jsonl")
     texts = [" ".join(tokens) for tokens, _ in splits["test"] + splits.get("us50", [])]
     return work / f"{name}-train.jsonl", work / f"{name}-dev.jsonl", texts
+
+
+def spoken_digits(data, folder):
+    """Takes 0 to 4 are its test set, and take 5 is ours for evaluation."""
+    with tarfile.open(data / "speech/fsdd.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    splits = {"train": [], "dev": [], "test": []}
+    for file in sorted(folder.rglob("*.wav")):
+        digit, _, take = file.stem.split("_")
+        split = "test" if int(take) < 5 else "dev" if take == "5" else "train"
+        splits[split].append({"audio": str(file), "text": DIGITS[int(digit)]})
+    files = [an4.write(folder / f"{split}.jsonl", splits[split]) for split in ("train", "dev")]
+    return *files, [row["audio"] for row in splits["test"]]
 
 
 def train(folder, files, task, model, settings):
@@ -102,11 +123,11 @@ def beside(ours, theirs):
     return {"same": same, "of": len(expected), "export, predict": costs}
 
 
-def as_safetensors(folder, inputs, dtype, *more):
+def as_safetensors(folder, inputs, dtype):
     made = export(folder, dtype, "--dtype", dtype)
-    theirs = consume(sys.executable, "surefoot", folder / dtype, inputs, *more)
+    theirs = consume(sys.executable, "surefoot", folder / dtype, inputs)
     empty_folder(folder / dtype)
-    return made | beside(predicted(folder, "".join(["texts", *more]), inputs, *more), theirs)
+    return made | beside(predicted(folder, "texts", inputs), theirs)
 
 
 def served(folder, name, inputs, format, *also):
@@ -116,7 +137,9 @@ def served(folder, name, inputs, format, *also):
     python, size = environment(folder.parent, "-".join([*names, *also]), *needs)
     ours = predicted(folder, name, inputs)
     found = beside(ours, consume(python, format, out, inputs)) | {"environment_mb": size}
-    return found | {"spans": sum(len(one.get("spans", ())) for one in ours["results"])}
+    return found | {
+        "not empty": sum(bool(one.get("spans", one["text"])) for one in ours["results"])
+    }
 
 
 def translated(folder, inputs, beam, references):
@@ -159,9 +182,9 @@ def run_case(results, work, data, case):
         references = first_lines(data / "translation/multi30k/test_2016_flickr.de.gz", 1000)
         for beam in "1", "4":
             get(f"ctranslate2, beam {beam}", translated, inputs, beam, references)
-    if case in ("addresses", "zipformer", "transformer"):
+    if case in ("addresses", "zipformer"):
         for dtype in "fp32", "fp16", "bf16":
-            get(dtype, as_safetensors, inputs, dtype, *["1"] * (task == "seq2seq"))
+            get(dtype, as_safetensors, inputs, dtype)
 
 
 def main():
