@@ -196,7 +196,7 @@ def step_time(bench):
     )
     small = {"model.name": t5, "batch.size": 800, "train.eval_examples": 1}
     small |= {"optim.name": "adamw", "options.eval_target_length": 4}
-    cases = {"tiny": {"train.steps": 100}, "t5-small": small | {"train.steps": 46}}
+    cases = {"tiny": {"train.steps": 100}, "t5-small": small | {"train.steps": 76}}
     for name, settings in cases.items():
         found = [bench.results.get(f"step, {name}, {turn}", both, settings) for turn in (1, 2, 3)]
         print(name, "median ratio", median(turn["ratio"] for turn in found))

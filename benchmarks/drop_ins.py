@@ -34,7 +34,7 @@ from t5_fp16 import first_lines
 MODEL, HOSTS, KINDS = "google/flan-t5-small", ("transformers", "lightning"), ("stock", "drop-in")
 RATE, NAN_ROW, HEADROOM = 3e-4, 9, 1900 << 20
 FAULTS = {"fp16": (6, 4), "nan-row": (6, 4), "allocation": (3, 32)}  # steps, and pairs in each
-TIMED = {"flan-t5-small": (12, 8), "4M": (80, 4), "0.05M": (300, 2)}
+TIMED = {"flan-t5-small": (70, 4), "4M": (80, 4), "0.05M": (300, 2)}
 WIDTHS = {"4M": (256, 2), "0.05M": (32, 1)}  # of a T5 over bytes, and its layers on each side
 
 

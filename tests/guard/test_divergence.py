@@ -147,3 +147,15 @@ def test_snapshots_give_back_every_kind_of_tensor(store):
     snapshots.write(0, tensors)
     snapshots.read(0, copies)
     assert_same(copies, tensors)
+
+
+@pytest.mark.parametrize("weights, expected", [(1000, [1, 5, 10, 20]), (27_000_000, [1])])
+def test_only_a_small_model_is_copied_often_at_first(weights, expected):
+    model = nn.Linear(1, 1)
+    model.ballast = nn.Parameter(torch.zeros(weights))
+    guard = surefoot.Guard(model, torch.optim.SGD(model.parameters(), 0.01))
+    taken = set()
+    for _ in range(21):
+        guard.step(torch.ones(2, 1), lambda x: (model(x).square().sum(), len(x)))
+        taken.add(guard._kit.recovery.history.newest.step)
+    assert sorted(taken) == expected

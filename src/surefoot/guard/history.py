@@ -17,6 +17,7 @@ from surefoot.parallel.group import Group
 
 _HELD = 2  # the slot for the present weights, while older ones are tried
 _SMALL, _FEW = 8 << 20, 64  # bytes and tensors of weights that cost next to nothing to copy
+_LARGE = 100 << 20  # bytes of weights whose snapshot can take as long as a step
 _SHARE_OF_MEMORY = 0.25
 
 
@@ -53,6 +54,7 @@ class History:
         """Every parameter that has been trained. A slot holds these, buffers, then the rest."""
         sizes = [parameter.nbytes for parameter in updater.parameters()]
         self._interval = 16 if sum(sizes) < _SMALL and len(sizes) <= _FEW else 64
+        self._shortest = self._interval if sum(sizes) > _LARGE else 4
 
     @property
     def newest(self) -> Snapshot | None:
@@ -69,7 +71,8 @@ class History:
         if not self._kept or self._updater.leaps():
             return True
         last = self._kept[-1].step
-        return step - self._since >= max(4, min(last, self._interval), min(last // 16, 500))
+        gaps = self._shortest, min(last, self._interval), min(last // 16, 500)
+        return step - self._since >= max(gaps)
 
     def keep(self, step: int, weight_norm: float, notes: Any) -> Exception | None:
         """Take a snapshot in place of the older one. Returns what stopped it from being stored."""

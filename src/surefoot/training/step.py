@@ -228,7 +228,7 @@ class Learner(Guard):
     def bytes_held(self) -> dict[str, int]:
         """What stays in memory, whatever the batch. A table's sparse gradient is not counted."""
         optimizer = self.optimizer
-        kinds = {
+        kinds: dict[str, list[Tensor]] = {
             "weights": list(self.model.parameters()),
             "gradients": [p for p in optimizer.named.values() if id(p) not in optimizer.tables],
             "optimizer": [t for state in optimizer.state.values() for t in state.values()],
