@@ -150,6 +150,14 @@ class Task(ABC):
         """One JSON object for each input, which is a string or a record."""
         raise InputError(f"{type(self).__name__} cannot predict. Give it a predict method.")
 
+    def samples(self, model: Any, rows: pa.Table) -> list[dict[str, str]]:
+        """For people to read: each dev row's "input", and what was "expected" and "predicted"."""
+        return []
+
+    def embeddings(self, model: Any, train: Corpus, most: int) -> tuple[list[str], Tensor] | None:
+        """At most that many words and their vectors, [words, width], for TensorBoard."""
+        return None
+
     def save(self, model: Any, folder: Path) -> None:
         from safetensors.torch import save_model
 

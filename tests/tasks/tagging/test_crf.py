@@ -64,3 +64,17 @@ def test_extreme_scores_stay_finite_and_a_nan_is_not_hidden():
         value.isfinite().all() for value in (loss, *torch.autograd.grad(loss, (scores, moves)))
     )
     assert crf_loss(scores * torch.nan, moves, torch.zeros(8, dtype=torch.long), OFFSETS).isnan()
+
+
+def test_the_crf_keeps_to_fp32_under_autocast():
+    """A sure model that is wrong has backward messages that no fp16 holds."""
+    scores = torch.tensor([[30.0, 0, 0], [0, 0, 30.0]])
+    moves = torch.zeros(4, 4)
+    moves[0, 2] = -torch.inf
+    gradients = []
+    for half in False, True:
+        transitions = moves.clone().requires_grad_()
+        with torch.autocast("cpu", torch.float16, enabled=half):
+            loss = crf_loss(scores, transitions, torch.tensor([1, 2]), torch.tensor([0, 2]))
+        gradients += torch.autograd.grad(loss, transitions)
+    assert gradients[0].isfinite().all() and gradients[0].equal(gradients[1])
