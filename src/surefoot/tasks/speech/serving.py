@@ -37,7 +37,7 @@ class ServedRecognizer:
             case str() | os.PathLike():
                 return self._result({"audio": given})
             case {"audio": str() | os.PathLike() as path, **rest}:
-                where = rest.get("start") or 0, rest.get("duration"), rest.get("channel")
+                where: Any = rest.get("start") or 0, rest.get("duration"), rest.get("channel")
                 clip = Clip(os.path.abspath(path), *where)
                 return {"audio": clip.source, "text": self._transcribe(read(clip, RATE))}
             case np.ndarray(ndim=1) if given.dtype.kind == "f":
