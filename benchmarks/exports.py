@@ -34,7 +34,6 @@ CASES = {  # the corpus, the model, its settings, and how many of the test input
     "wav2vec2": ("an4", "facebook/wav2vec2-base-960h", {"train.steps": 60}, 60),
     "transformer": ("multi30k", "tiny", LANGUAGES | {"train.minutes": 3}, 500),
     "t5": ("multi30k", "google-t5/t5-small", TUNING | PREFIX, 100),
-    "bart": ("multi30k", "facebook/bart-base", TUNING, 30),
 }
 DIGITS = "zero one two three four five six seven eight nine".split()
 TASKS = {"fsdd": "speech", "an4": "speech", "multi30k": "seq2seq"}
