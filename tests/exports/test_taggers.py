@@ -83,6 +83,11 @@ def test_eval_and_predict_run_the_exported_graph(trained, onnx, pipeline, corpus
     assert surefoot.load(pipeline).predict(TEXTS) == surefoot.load(trained).predict(TEXTS)
 
 
+def test_a_graph_is_no_start_for_training(onnx, corpus, tmp_path):
+    with pytest.raises(surefoot.InputError, match="holds a graph"):
+        surefoot.train(train=corpus / "dev.jsonl", init_from=onnx, out=tmp_path, quiet=True)
+
+
 def test_the_graph_holds_no_path(onnx):
     graph = (onnx / "model.onnx").read_bytes()
     assert str(ROOT).encode() not in graph

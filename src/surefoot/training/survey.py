@@ -193,6 +193,8 @@ class ModelAlone(Folder):
         return list(damage_in(self.root))
 
     def weights(self, checkpoint: Checkpoint) -> Mapping[str, Tensor]:
+        if (self.root / "model.onnx").exists():
+            raise InputError(f"{self.root} holds a graph, and no weights. Name the run it is from.")
         return foreign.read_weights(self.root / WEIGHTS)
 
 

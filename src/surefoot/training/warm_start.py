@@ -38,7 +38,8 @@ def build(settings: Settings, spec: Spec) -> tuple[Spec, nn.Module, list[Event]]
     earlier = earlier_model(settings)
     weights: Mapping[str, Tensor]
     old: Spec | None
-    if earlier and earlier.folder in (path, path / "model"):  # only the task knows its files
+    is_model = earlier and earlier.folder in (path, path / "model")
+    if earlier and is_model and "onnx" not in earlier.spec:  # only the task knows its files
         earlier.refuse_damage()
         weights, old = earlier.load().state_dict(), earlier.spec
     else:

@@ -1,0 +1,137 @@
+"""Whether an audio file is whole, from what its container declares. libsndfile seldom says."""
+
+import io
+import os
+import re
+from collections import Counter
+from typing import IO, Any, NamedTuple
+
+_UNKNOWN_SIZE = range(0x7FFF0000, 0x80000001), (0, 0xFFFFFFFF)  # what writers to a pipe leave
+_MPEG_1 = 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320  # kilobits a second
+_MPEG_2 = 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160
+
+
+class Container(NamedTuple):
+    """What libsndfile does not tell: it reads a file that was cut as if it were a shorter one."""
+
+    damage: str | None = None
+    counted: bool = True
+    """Whether the length that libsndfile gives is exact."""
+    mended: IO[bytes] | None = None
+    maybe_mp3: bool = False
+
+
+def inspect(file: IO[bytes]) -> Container:
+    size = file.seek(0, os.SEEK_END)
+    head = _bytes_at(file, 0, 1024)
+    if head.startswith(b"RIFF"):
+        return _wav(file, size)
+    if head.startswith(b"NIST_1A"):
+        return _sphere(head, size)
+    if head.startswith(b"OggS"):
+        return Container(None if _ogg_ends(file, size) else "its last page is missing")
+    if head.startswith(b"ID3"):
+        tag = sum(byte << 7 * place for place, byte in enumerate(reversed(head[6:10])))
+        return _mp3(file, 10 + tag, size)
+    return _mp3(file, 0, size) if head.startswith(b"\xff") else Container()
+
+
+def _mp3(file: IO[bytes], start: int, size: int) -> Container:
+    """With no Xing frame, libsndfile guesses the length and stops there. So one is added."""
+    first = _bytes_at(file, start, 64)
+    if b"Xing" in first or b"Info" in first:
+        return Container(maybe_mp3=True)
+    guessed, stream = Container(counted=False, maybe_mp3=True), _bytes_at(file, start, 1 << 18)
+    if size - start > len(stream):
+        if len(_mp3_frames(stream)[0]) <= 1:  # a long one at one bit rate, not worth walking
+            return guessed
+        stream = _bytes_at(file, start, size - start)
+    bit_rates, end = _mp3_frames(stream)
+    if end > len(stream):
+        guessed = guessed._replace(damage="it ends within a frame")
+    if len(bit_rates) <= 1:
+        return guessed
+    header = bytes([0xFF, first[1] | 1, 0x90 | first[2] & 0x0C, first[3]])
+    side_info = {(8, True): 17, (8, False): 32, (0, True): 9, (0, False): 17}
+    xing = header + bytes(side_info[first[1] & 8, first[3] >= 0xC0]) + b"Xing\0\0\0\1"
+    xing = (xing + bit_rates.total().to_bytes(4, "big")).ljust(_mp3_frame_bytes(header), b"\0")
+    if len(stream) - end > 1 << 12 and not stream.startswith((b"TAG", b"APETAG"), end):
+        return guessed._replace(damage=f"its frames stop at byte {start + end:,} of {size:,}")
+    return guessed._replace(mended=io.BytesIO(xing + stream))
+
+
+def _mp3_frames(stream: bytes) -> tuple[Counter[int], int]:
+    """How many there are at each bit rate, and where the last one should end."""
+    bit_rates, at = Counter[int](), 0
+    while size := _mp3_frame_bytes(stream[at : at + 3]):
+        bit_rates[stream[at + 2] >> 4] += 1
+        at += size
+    return bit_rates, at
+
+
+def _mp3_frame_bytes(header: bytes) -> int:
+    """0 if this starts no frame of layer III."""
+    if len(header) < 3 or header[0] != 0xFF or header[1] & 0xE6 != 0xE2:
+        return 0
+    version, bit_rate, rate = header[1] >> 3 & 3, header[2] >> 4, header[2] >> 2 & 3
+    if version == 1 or bit_rate in (0, 15) or rate == 3:
+        return 0
+    kilobits = (_MPEG_1 if version == 3 else _MPEG_2)[bit_rate - 1]
+    scale = 288_000 if version == 0 else 144_000
+    return scale * kilobits // (44_100, 48_000, 32_000)[rate] + (header[2] >> 1 & 1)
+
+
+def shortfall(sound: Any) -> str | None:
+    """For the rarer containers, from libsndfile's log."""
+    if sound.format in ("AIFF", "AU", "RF64", "W64"):
+        for sizes in re.findall(r"(\d+) \(should be (\d+)\)", sound.extra_info):
+            declared, held = map(int, sizes)
+            if declared > held + 8 and not any(declared in some for some in _UNKNOWN_SIZE):
+                return _fewer(held, declared)
+    return None
+
+
+def _fewer(held: int, declared: int) -> str:
+    return f"it holds {held:,} of the {declared:,} bytes that its header names"
+
+
+def _sphere(head: bytes, size: int) -> Container:
+    numbers = re.findall(rb"(?:sample_count|channel_count|sample_n_bytes) -\w+ (\d+)", head)
+    declared = math.prod(map(int, numbers))
+    short = declared > size - 1024 >= 0 and b"shorten" not in head
+    return Container(_fewer(size - 1024, declared) if short else None)
+
+
+def _wav(file: IO[bytes], size: int) -> Container:
+    at = 12
+    while len(header := _bytes_at(file, at, 8)) == 8:
+        at, declared = at + 8, int.from_bytes(header[4:], "little")
+        if header.startswith(b"data"):
+            held = size - at
+            if (
+                not declared
+                and held
+                and int.from_bytes(_bytes_at(file, 4, 4), "little") + 8 != size
+            ):
+                rest = _bytes_at(file, at, held)
+                return Container(mended=io.BytesIO(_bytes_at(file, 0, at - 4) + b"\xff" * 4 + rest))
+            if declared <= held or any(declared in sizes for sizes in _UNKNOWN_SIZE):
+                return Container()
+            return Container(_fewer(held, declared))
+        at += declared + declared % 2
+    return Container("it ends within its header")
+
+
+def _ogg_ends(file: IO[bytes], size: int) -> bool:
+    tail = _bytes_at(file, max(0, size - (1 << 16)), 1 << 16)  # no page is longer
+    at = len(tail)
+    while (at := tail.rfind(b"OggS\0", 0, at)) >= 0:
+        page = tail[at:]
+        if len(page) > 26 and len(page) >= 27 + page[26] + sum(page[27 : 27 + page[26]]):
+            return bool(page[5] & 4)
+    return False
+
+
+def _bytes_at(file: IO[bytes], place: int, count: int) -> bytes:
+    file.seek(place)
+    return file.read(count)
