@@ -9,7 +9,6 @@ import time
 from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 from huggingface_hub import snapshot_download
@@ -198,8 +197,7 @@ def step_time(bench):
     small |= {"optim.name": "adamw", "options.eval_target_length": 4}
     cases = {"tiny": {"train.steps": 100}, "t5-small": small | {"train.steps": 76}}
     for name, settings in cases.items():
-        found = [bench.results.get(f"step, {name}, {turn}", both, settings) for turn in (1, 2, 3)]
-        print(name, "median ratio", median(turn["ratio"] for turn in found))
+        bench.results.get(f"step, {name}", both, settings)
 
 
 def wire(bench):

@@ -1,6 +1,7 @@
 """Whether an audio file is whole, from what its container declares. libsndfile seldom says."""
 
 import io
+import math
 import os
 import re
 from collections import Counter
