@@ -46,9 +46,9 @@ def test_each_config_trains_and_tensorboard_finds_all(task, data, score, word, r
     logged = [(e["step"], pytest.approx(e["scores"][score])) for e in events(run, "evaluation")]
     assert found.scalars[f"dev/{score}"] == logged
 
-    (samples,) = events(run, "samples")
+    samples = events(run, "samples")[-1]
     assert all(one["input"] and one["expected"] for one in samples["samples"])
-    assert found.texts["samples"][0].count("<tr>") == 1 + len(samples["samples"])
+    assert found.texts["samples"][-1].count("<tr>") == 1 + len(samples["samples"])
     assert word in found.words and len(found.words) == len(found.vectors)
 
     inputs = {node.name: node.input for node in found.graph.node}
