@@ -86,7 +86,8 @@ class Translator(nn.Module):
             outputs = self.network.generate(
                 input_ids=source.ids,
                 attention_mask=source.real.long(),
-                num_beams=beam or config.num_beams or 1,
+                num_beams=(beam := beam or config.num_beams or 1),
+                early_stopping=beam > 1 and (config.early_stopping or False),
                 max_new_tokens=self.longest_output(limit),
                 do_sample=False,
                 num_return_sequences=1,
