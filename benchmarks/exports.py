@@ -1,6 +1,6 @@
 """Each export beside `predict`, in a new environment that has only what its manual names.
 
-The models are trained briefly, and their test sets are the inputs. All of it runs on one thread.
+The models are trained briefly, and have not seen the inputs. All of it runs on one thread.
 """
 
 import json
@@ -22,7 +22,7 @@ HERE = Path(__file__).parent
 LANGUAGES = {"options.source": "en", "options.target": "de"}
 TUNING = LANGUAGES | {"train.steps": 10, "batch.size": 512, "options.max_target_length": 48}
 PREFIX = {"options.prefix": '"translate English to German:"'}
-CASES = {  # the corpus, the model, its settings, and how many of the test inputs to take
+CASES = {  # the corpus, the model, its settings, and how many of the inputs to take
     "addresses": ("usaddress", "fast", {}, None),
     "distilbert": ("usaddress", "distilbert/distilbert-base-uncased", {"train.steps": 40}, 146),
     "zipformer": (
@@ -32,9 +32,10 @@ CASES = {  # the corpus, the model, its settings, and how many of the test input
         None,
     ),
     "wav2vec2": ("an4", "facebook/wav2vec2-base-960h", {"train.steps": 60}, 60),
-    "transformer": ("multi30k", "tiny", LANGUAGES | {"train.minutes": 3}, 500),
-    "t5": ("multi30k", "google-t5/t5-small", TUNING | PREFIX, 100),
+    "transformer": ("multi30k", "tiny", LANGUAGES | {"train.steps": 526}, None),
+    "t5": ("multi30k", "google-t5/t5-small", TUNING | PREFIX, 200),
 }
+DEV_PAIRS = 16
 DIGITS = "zero one two three four five six seven eight nine".split()
 TASKS = {"fsdd": "speech", "an4": "speech", "multi30k": "seq2seq"}
 
@@ -49,15 +50,19 @@ def prepare(name, data, work):
         return spoken_digits(data, work / name)
     if name == "multi30k":
         folder = data / "translation/multi30k"
-        sides = (first_lines(folder / f"val.{side}.gz", 16) for side in ("en", "de"))
+        sides = (first_lines(folder / f"val.{side}.gz", DEV_PAIRS) for side in ("en", "de"))
         rows = [{"en": en, "de": de} for en, de in zip(*sides, strict=True)]
         dev = an4.write(work / "multi30k-dev.jsonl", rows)
-        return folder / "train.en.gz", dev, first_lines(folder / "test_2016_flickr.en.gz", 1000)
+        return folder / "train.en.gz", dev, unseen(folder / "val.en.gz")
     splits = corpora.load(data, name)
     for split in "train", "dev":
         corpora.write(splits[split], work / f"{name}-{split}.jsonl")
     texts = [" ".join(tokens) for tokens, _ in splits["test"] + splits.get("us50", [])]
     return work / f"{name}-train.jsonl", work / f"{name}-dev.jsonl", texts
+
+
+def unseen(file):
+    return first_lines(file, 1014)[DEV_PAIRS:]
 
 
 def spoken_digits(data, folder):
@@ -178,7 +183,7 @@ def run_case(results, work, data, case):
         for how in ["onnx"], ["onnx", "numba"], ["spacy"]:
             get(f"{' with '.join(how)}, many", served, "many", many, *how)
     if task == "seq2seq":
-        references = first_lines(data / "translation/multi30k/test_2016_flickr.de.gz", 1000)
+        references = unseen(data / "translation/multi30k/val.de.gz")
         for beam in "1", "4":
             get(f"ctranslate2, beam {beam}", translated, inputs, beam, references)
     if case in ("addresses", "zipformer"):

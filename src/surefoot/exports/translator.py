@@ -118,8 +118,6 @@ def _decoding(saved: SavedModel, model: Translator, start: list[int]) -> dict[st
         banned = [ids for ids in banned if model.tokenizer.pad_token_id not in ids]
     options = {
         "beam_size": beam or config.num_beams or 1,
-        # CTranslate2 stops at a count of finished outputs. By default transformers searches on.
-        "patience": 1 if config.early_stopping is True else 2,
         "length_penalty": 1 if config.length_penalty is None else config.length_penalty,
         "repetition_penalty": config.repetition_penalty or 1,
         "no_repeat_ngram_size": config.no_repeat_ngram_size or 0,

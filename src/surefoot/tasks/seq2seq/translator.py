@@ -41,6 +41,10 @@ class Translator(nn.Module):
         self.in_half = False
         self.factors: rescaling.Factors = {}
         self._scaling = ExitStack()
+        # A search ends once `beam` outputs have. CTranslate2 has no other rule, and with this one
+        # stored, it, stock transformers and `decode` give the same text.
+        if (network.generation_config.num_beams or 1) > 1:
+            network.generation_config.early_stopping = True
 
     def scale(self, factors: rescaling.Factors) -> None:
         self._scaling.close()
@@ -87,7 +91,7 @@ class Translator(nn.Module):
                 input_ids=source.ids,
                 attention_mask=source.real.long(),
                 num_beams=(beam := beam or config.num_beams or 1),
-                early_stopping=beam > 1 and (config.early_stopping or False),
+                early_stopping=beam > 1,
                 max_new_tokens=self.longest_output(limit),
                 do_sample=False,
                 num_return_sequences=1,
