@@ -1,4 +1,4 @@
-"""Writing files so that a kill, a power cut or a full disk leaves the old version or the new."""
+"""Stored files: written so that any fault leaves the old or the new, and read within limits."""
 
 import ctypes
 import errno
@@ -8,9 +8,10 @@ import math
 import os
 import shutil
 import sys
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import contextmanager, suppress
+from pathlib import Path, PureWindowsPath
 from typing import Any, TextIO
 
 from filelock import FileLock, Timeout
@@ -18,24 +19,43 @@ from filelock import FileLock, Timeout
 from surefoot.errors import InputError
 
 LOCK = ".lock"
+MAX_BYTES = 500_000_000
+"""Of anything that is parsed in memory as a whole."""
+MAX_DEPTH = 200
+_WINDOWS = os.name == "nt"
 _HERE, _RENAME_EXCHANGE = -100, 2  # as renameat2 has them
 
 
 def sync(path: Path) -> None:
     """Flush a file, or a folder's list of names, to the disk."""
-    if os.name == "nt" and path.is_dir():  # Windows cannot open a folder
+    if _WINDOWS and path.is_dir():  # Windows cannot open a folder
         return
-    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    descriptor = os.open(path, os.O_RDWR if _WINDOWS else os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:  # some network file systems cannot sync a folder
+        if not path.is_dir() or error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EBADF):
+            raise
     finally:
         os.close(descriptor)
+
+
+def rename(old: Path, new: Path) -> Path:
+    """Windows replaces no folder, and refuses while a reader or a virus scanner has a file open."""
+    if _WINDOWS:
+        if old.is_dir() and new.is_dir():
+            new.rmdir()
+        for pause in (0.01, 0.1, 1, 3):
+            with suppress(PermissionError):
+                return old.replace(new)
+            time.sleep(pause)
+    return old.replace(new)
 
 
 def publish(draft: Path, final: Path) -> None:
     """Give a finished file, or a folder of files, its name in one step."""
     _sync_all(draft)
-    draft.replace(final)
+    rename(draft, final)
     sync(final.parent)
 
 
@@ -72,8 +92,9 @@ def writing_tensors(draft: Path) -> Iterator[None]:
 def replacing(path: Path) -> Iterator[TextIO]:
     """Open a text file that takes the place of `path` when the block ends without an error."""
     draft = path.with_name(f".{path.name}.tmp")
+    draft.unlink(missing_ok=True)  # it may be a link that leads out of the folder
     try:
-        with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
+        with draft.open("x", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
             yield file
         publish(draft, path)
     finally:
@@ -113,6 +134,8 @@ def delete(path: Path) -> None:
 @contextmanager
 def locked(folder: Path, way_out: str) -> Iterator[None]:
     """The system drops the lock when its holder dies, so a killed run blocks nothing."""
+    if (folder / LOCK).is_symlink():  # taking the lock would empty the file that it leads to
+        raise InputError(f"{folder / LOCK} is a link. Delete it.")
     lock = FileLock(folder / LOCK, timeout=1, thread_local=False)
     try:
         lock.acquire()
@@ -126,14 +149,14 @@ def locked(folder: Path, way_out: str) -> Iterator[None]:
 
 def is_locked(folder: Path) -> bool:
     """Whether a run is going on there. It writes nothing."""
-    if sys.platform == "win32" or not (folder / LOCK).exists():  # there the file goes with the lock
-        return (folder / LOCK).exists()
+    if sys.platform == "win32" or not (folder / LOCK).is_file():  # there it goes with the lock
+        return (folder / LOCK).is_file()
     import fcntl
 
     with (folder / LOCK).open("rb") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
+        except OSError:  # it is held, or this file system has no locks and only the file tells
             return True
     return False
 
@@ -180,10 +203,39 @@ def write_json(path: Path, value: object) -> None:
         file.write(to_json(value, indent=2) + "\n")
 
 
+def is_inside(name: object) -> bool:
+    """Whether a stored name is a path that stays below its folder, on every system."""
+    if not isinstance(name, str) or "\0" in name:
+        return False
+    path = PureWindowsPath(name)  # it knows both separators, and drives
+    return bool(path.parts) and not path.anchor and all(p.strip(". ") for p in path.parts)
+
+
+def read_whole(path: Path) -> bytes:
+    """Raises `ValueError` for a file past the limit, and for a pipe or device, which has no end."""
+    if path.stat().st_size > MAX_BYTES:
+        raise ValueError(f"it is over the limit of {MAX_BYTES:,} bytes")
+    if not path.is_file():
+        raise ValueError("it is not a plain file")
+    return path.read_bytes()
+
+
+def read_json(path: Path) -> Any:
+    """Raises `ValueError` for all that is wrong with its content."""
+    with suppress(RecursionError):
+        level = [value := json.loads(read_whole(path))]
+        for _ in range(MAX_DEPTH + 1):
+            nests = [one for one in level if isinstance(one, dict | list)]
+            if not nests:
+                return value
+            level = [v for one in nests for v in (one.values() if isinstance(one, dict) else one)]
+    raise ValueError(f"it is nested over the limit of {MAX_DEPTH} levels")
+
+
 def read_versioned(path: Path, newest: int) -> dict[str, Any]:
     """Read a JSON object that Surefoot stored, if its `format` is one that this version knows."""
     try:
-        stored: dict[str, Any] = json.loads(path.read_bytes())
+        stored: dict[str, Any] = read_json(path)
         if stored["format"] > newest:
             raise too_new(path, stored["format"], newest)
     except (OSError, ValueError, KeyError, TypeError) as error:

@@ -52,7 +52,8 @@ def _paths(
     # What lies inside a checkpoint may be part of it, as a model's own code is.
     homes = {Path(one.name) for one in kept}
     inside = [p for p in unknown_files(folder, checkpoints) if not homes.isdisjoint(p.parents)]
-    return list(dict.fromkeys([*paths, *(p for p in inside if (folder.root / p).is_file())]))
+    # A link may lead to a device, which has no end. The copy's check finds what is lacking.
+    return [path for path in dict.fromkeys([*paths, *inside]) if (folder.root / path).is_file()]
 
 
 def _check_room(out: Path, needed: int) -> None:

@@ -7,7 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
+
+from surefoot.errors import InputError
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -36,6 +38,13 @@ class Weights(Mapping[str, "Tensor"]):
 
 
 def _read(file: Path, name: str) -> Tensor:
-    with safe_open(file, "pt") as tensors:  # opened anew, so that its pages are let go
-        tensor: Tensor = tensors.get_tensor(name).clone()
+    if not file.is_file():
+        raise InputError(f"{file} is missing. Restore it from a copy.")
+    try:
+        with safe_open(file, "pt") as tensors:  # opened anew, so that its pages are let go
+            tensor: Tensor = tensors.get_tensor(name).clone()
+    except (SafetensorError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{name!r:.200} cannot be read from {file} ({error!s:.200}). Restore it from a copy."
+        ) from error
     return tensor

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from surefoot.files import too_new
+from surefoot.files import is_inside, read_json, read_whole, too_new
 
 FORMAT = 1
 NAME = "manifest.json"
@@ -49,23 +49,37 @@ class Manifest:
     @classmethod
     def read(cls, folder: Path) -> "Manifest | None":
         """None if it is missing or damaged. One of a later format is an error."""
-        if not (folder / NAME).is_file():
-            return None
         try:
-            text = (folder / NAME).read_bytes()
-            fields = json.loads(text)
+            fields = read_json(folder / NAME)
             del fields["sha256"]
-        except (ValueError, KeyError, TypeError):
+            if _sealed(fields) != read_whole(folder / NAME):
+                return None
+            if (found := fields.pop("format")) > FORMAT:
+                raise too_new(folder / NAME, found, FORMAT)
+            files = {name: Check(**check) for name, check in dict(fields["files"]).items()}
+            manifest = cls(**fields | {"files": files})
+        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
             return None
-        if _sealed(fields) != text:
-            return None
-        if (found := fields.pop("format")) > FORMAT:
-            raise too_new(folder / NAME, found, FORMAT)
-        return cls(**fields | {"files": {n: Check(**c) for n, c in fields["files"].items()}})
+        return manifest if manifest._is_sound() else None
+
+    def _is_sound(self) -> bool:
+        """Anyone can compute the seal, and the names decide what is read, copied and deleted."""
+        return (
+            isinstance(self.step, int)
+            and isinstance(self.weights, list)
+            and all(map(_is_plain, [*self.files, *self.weights]))
+            and all(isinstance(check.bytes, int) for check in self.files.values())
+            and isinstance(self.score, int | float | None)
+        )
 
 
 def part_of(file: str) -> str:
     return file.rpartition(".")[0]
+
+
+def _is_plain(name: str) -> bool:
+    alone = is_inside(name) and "/" not in name and "\\" not in name
+    return alone and name.isprintable() and len(name.encode()) < 256
 
 
 def _sealed(fields: dict[str, Any]) -> bytes:

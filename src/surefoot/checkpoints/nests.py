@@ -13,11 +13,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from surefoot.allocation import is_allocation_failure
+from surefoot.checkpoints.tensor_files import METADATA
 from surefoot.errors import InputError
+from surefoot.files import MAX_DEPTH
 
 Place = tuple[str, ...]
+_DEEPEST = MAX_DEPTH // 4  # a mapping takes three levels of JSON, and a tensor a few
 _COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset)} | {"size": torch.Size}
 _MAPPINGS = {"counter": Counter, "ordered": OrderedDict}
+_DTYPES = {name: one for name, one in vars(torch).items() if isinstance(one, torch.dtype)}
 
 
 def pack(nest: Any, name: str = "the state") -> tuple[Any, dict[str, Tensor]]:
@@ -32,6 +37,11 @@ class _Packer:
         self._name, self._seen = name, dict[object, str]()
 
     def pack(self, value: Any, place: Place) -> Any:
+        if len(place) > _DEEPEST:
+            raise InputError(
+                f"Cannot store {'.'.join((self._name, *place[:5]))}, which holds itself or is "
+                f"nested over the limit of {_DEEPEST} levels. Make it flatter."
+            )
         match value:
             case Tensor():
                 return self._tensor(value.detach(), place)
@@ -86,8 +96,8 @@ class _Packer:
         view = value.device, value.data_ptr(), value.dtype, value.shape, value.stride()
         key = view, value.is_conj(), value.is_neg()
         if key not in self._seen:
-            name = ".".join(place) or "value"
-            while name in self.tensors:  # {"a.b": x, "a": {"b": y}}
+            name = ".".join(place).encode(errors="backslashreplace").decode() or "value"
+            while name in self.tensors or name == METADATA:  # {"a.b": x, "a": {"b": y}}
                 name += "'"
             self._seen[key], self.tensors[name] = name, value
         if value.is_contiguous() or not _is_permuted(value):
@@ -104,7 +114,7 @@ def _is_permuted(tensor: Tensor) -> bool:
 def tensor_names(packed: Any, place: Place = ()) -> Iterator[tuple[str, str]]:
     """For each tensor in packed lists and mappings, its place and the name that it is stored by."""
     match packed:
-        case {"tensor": name}:
+        case {"tensor": str(name)}:
             yield ".".join(place), name
         case {"dict": pairs} | {"ordered": pairs}:
             for key, item in pairs:
@@ -115,37 +125,55 @@ def tensor_names(packed: Any, place: Place = ()) -> Iterator[tuple[str, str]]:
 
 
 def unpack(packed: Any, tensors: Mapping[str, Tensor]) -> Any:
+    """Raises `ValueError` for what `pack` cannot have made."""
+    try:
+        return _unpack(packed, dict(tensors))
+    except (AttributeError, LookupError, OverflowError, RuntimeError, TypeError) as error:
+        if is_allocation_failure(error):
+            raise
+        raise ValueError(repr(error)) from error
+
+
+def _unpack(packed: Any, tensors: dict[str, Tensor]) -> Any:
     if isinstance(packed, list):
-        return [unpack(item, tensors) for item in packed]
+        return [_unpack(item, tensors) for item in packed]
     if not isinstance(packed, dict):
         return packed
-    kind = next(iter(packed))
-    content = unpack(packed[kind], tensors)
+    kind = next(iter(packed), "")
+    content = _unpack(packed[kind], tensors)
     match kind:
-        case "tensor" if "strides" in packed:
-            like = tensors[content]
-            return like.new_empty_strided(like.shape, packed["strides"]).copy_(like)
         case "tensor":
+            if "strides" in packed and list(tensors[content].stride()) != packed["strides"]:
+                tensors[content] = _permuted(tensors[content], packed["strides"])
             return tensors[content]
         case "dict" | "counter" | "ordered":
             mapping = _MAPPINGS.get(kind, dict)(dict(content))
             if "versions" in packed:
                 mapping = OrderedDict(mapping)
-                mapping._metadata = unpack(packed["versions"], tensors)  # type: ignore[attr-defined]
+                mapping._metadata = _unpack(packed["versions"], tensors)  # type: ignore[attr-defined]
             return mapping
         case "sparse":
-            *parts, coalesced = content
-            return torch.sparse_coo_tensor(*parts, is_coalesced=coalesced, check_invariants=True)
+            indices, values, shape, coalesced = content
+            return torch.sparse_coo_tensor(
+                indices, values, shape, is_coalesced=coalesced, check_invariants=True
+            )
         case "array" | "number":
             return content.numpy() if kind == "array" else content.numpy()[()]
         case "deque":
             return deque(content, packed["most"])
-        case "dtype":
-            return getattr(torch, content)
     makers: dict[str, Any] = {
         "float": float,
         "bytes": bytes.fromhex,
         "complex": torch.view_as_complex,
         "device": torch.device,
+        "dtype": _DTYPES.__getitem__,
     }
     return (makers | _COLLECTIONS)[kind](content)
+
+
+def _permuted(tensor: Tensor, strides: list[int]) -> Tensor:
+    """Other strides could ask for any amount of memory, and so could a copy at each mention."""
+    like = torch.empty_strided(tensor.shape, strides, device="meta")
+    if not tensor.is_contiguous() or like.is_contiguous() or not _is_permuted(like):
+        raise ValueError(f"a tensor of shape {list(tensor.shape)} has the strides {strides}")
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)

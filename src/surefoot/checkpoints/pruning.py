@@ -10,7 +10,7 @@ from surefoot.checkpoints.choosing import Inspection
 from surefoot.checkpoints.inventory import Checkpoint, Folder
 from surefoot.checkpoints.keeping import reasons_to_keep, size
 from surefoot.errors import InputError
-from surefoot.files import publish
+from surefoot.files import replacing
 
 
 def prune(folder: Folder, keep_last: int, keep_best: int, delete: bool) -> dict[str, Any]:
@@ -65,9 +65,7 @@ def _stand_ins(
 def _replace(path: Path, content: bytes) -> None:
     if path.exists() and path.read_bytes() == content:
         return
-    draft = path.with_name(f".{path.name}.tmp")
-    draft.unlink(missing_ok=True)
-    draft.write_bytes(content)
-    if path.exists():
-        shutil.copymode(path, draft)
-    publish(draft, path)
+    with replacing(path) as file:
+        file.buffer.write(content)
+        if path.exists():
+            shutil.copymode(path, file.name)

@@ -10,21 +10,22 @@ step-00001200.damaged/    one that failed its check, kept for its owner
 from __future__ import annotations
 
 import itertools
-import json
 import re
 from collections.abc import Iterator
-from contextlib import nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from safetensors import SafetensorError
 
 from surefoot.checkpoints import manifests
 from surefoot.checkpoints.lazy import Weights
 from surefoot.checkpoints.manifests import Manifest
 from surefoot.errors import InputError
 from surefoot.events import Event, incident
-from surefoot.files import delete, publish, sha256, size_of, sync
+from surefoot.files import delete, publish, read_json, rename, sha256, size_of, sync
 
 if TYPE_CHECKING:
     from surefoot.checkpoints.contents import Contents
@@ -69,6 +70,8 @@ class Saved:
             try:
                 if (size := file.stat().st_size) != check.bytes:
                     yield f"{name} has {size:,} bytes, not {check.bytes:,}"
+                elif not file.is_file():
+                    yield f"{name} is not a plain file"
                 elif read_all and sha256(file) != check.sha256:
                     yield f"{name} does not match its checksum"
             except FileNotFoundError:
@@ -80,15 +83,27 @@ class Saved:
         from surefoot.checkpoints.nests import unpack
 
         file = self.path / f"{part}.safetensors"
-        tensors = {name: t.clone() for name, t in load_file(file).items()} if file.exists() else {}
-        return unpack(json.loads(file.with_suffix(".json").read_bytes()), tensors)
+        with self._parsing(part):
+            tensors = {n: t.clone() for n, t in load_file(file).items()} if file.is_file() else {}
+            return unpack(read_json(file.with_suffix(".json")), tensors)
 
     def tensors(self, part: str) -> Weights:
         """Those of a module's state, read one at a time. A tied one stands under each name."""
         from surefoot.checkpoints.nests import tensor_names
 
-        names = tensor_names(json.loads((self.path / f"{part}.json").read_bytes()))
-        return Weights.in_safetensors(self.path / f"{part}.safetensors", dict(names))
+        with self._parsing(part):
+            names = dict(tensor_names(read_json(self.path / f"{part}.json")))
+        return Weights.in_safetensors(self.path / f"{part}.safetensors", names)
+
+    @contextmanager
+    def _parsing(self, part: str) -> Iterator[None]:
+        try:
+            yield
+        except (FileNotFoundError, SafetensorError, TypeError, ValueError) as error:
+            raise InputError(
+                f"{self.path} does not hold `{part}` as Surefoot stores it ({error!s:.200}). "
+                "Restore it from a copy, or use another checkpoint."
+            ) from error
 
 
 class Store:
@@ -146,7 +161,7 @@ class Store:
         """Keep a damaged checkpoint under another name, so that its step can be saved again."""
         endings = itertools.chain([""], (f"-{number}" for number in itertools.count(1)))
         places = (self._path(step, f".damaged{ending}") for ending in endings)
-        place = self.path(step).rename(next(place for place in places if not place.exists()))
+        place = rename(self.path(step), next(place for place in places if not place.exists()))
         message = (
             f"Step {step}'s checkpoint is damaged ({damage}), so an earlier one is used. "
             f"It is kept as {place.name}, until you delete it."
@@ -172,26 +187,25 @@ class Store:
                 delete(leftover)
         for saved in self.saved():
             if saved.path.suffix == _NEW:
-                for earlier in filter(
-                    Path.exists, (self._path(saved.step, e) for e in ("", _SHED))
-                ):
-                    self.remove(Saved(saved.step, earlier))
-                saved.path.rename(self._path(saved.step))
+                for earlier in self._path(saved.step), self._path(saved.step, _SHED):
+                    if earlier.exists():
+                        self.remove(Saved(saved.step, earlier))
+                rename(saved.path, self._path(saved.step))
                 sync(self.folder)
-            elif not saved.resumable and saved.manifest:
+            elif not saved.resumable and saved.manifest and not saved.path.is_symlink():
                 for name in saved.manifest.files.keys() - saved.expected:
                     (saved.path / name).unlink(missing_ok=True)
 
     def shed(self, saved: Saved) -> None:
         """Keep only its weights. The name changes first, or it would look damaged."""
-        saved.path.rename(self._path(saved.step, _SHED))
+        rename(saved.path, self._path(saved.step, _SHED))
         sync(self.folder)
         self.sweep()
 
     def remove(self, saved: Saved) -> None:
         leftover = self.folder / f".{self._path(saved.step).name}.old"
         delete(leftover)
-        saved.path.rename(leftover)
+        rename(saved.path, leftover)
         sync(self.folder)
         delete(leftover)
 

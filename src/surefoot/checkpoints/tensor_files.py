@@ -12,6 +12,7 @@ from torch import Tensor
 
 from surefoot.errors import InputError
 
+METADATA = "__metadata__"
 _CODES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -29,10 +30,12 @@ _CODES = {
 def lay_out(tensors: Mapping[str, Tensor]) -> tuple[bytes, list[str]]:
     """A file's header, and the order in which the tensors follow it. It reads no values."""
     order = sorted(tensors, key=lambda name: -tensors[name].itemsize)  # keeps each one aligned
-    table: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    table: dict[str, object] = {METADATA: {"format": "pt"}}
     end = 0
     for name in order:
         tensor = tensors[name]
+        if name == METADATA:
+            raise InputError(f"safetensors cannot hold a tensor called {name}. Rename it first.")
         if tensor.dtype not in _CODES:
             raise InputError(f"safetensors cannot hold {name}, a {tensor.dtype}. Convert it first.")
         start, end = end, end + tensor.nbytes

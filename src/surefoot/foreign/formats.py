@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from surefoot import files
 from surefoot.checkpoints.inventory import Checkpoint
 from surefoot.checkpoints.lazy import Weights
 from surefoot.foreign.reader import CHUNK, Damaged, Reader, opened
@@ -18,10 +18,10 @@ TENSORS = (".safetensors", *TORCH)
 
 
 def read_json(file: Path) -> Any:
-    with opened(file) as stream:
+    with opened(file):
         try:
-            return json.load(stream)
-        except (ValueError, RecursionError) as error:
+            return files.read_json(file)
+        except ValueError as error:
             raise Damaged(file, f"is not valid JSON ({error})") from error
 
 

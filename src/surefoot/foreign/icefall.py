@@ -42,7 +42,8 @@ class IcefallFolder(FileReader):
                     continue
                 if step is None and isinstance(file.get("batch_idx_train"), int):
                     step = file.get("batch_idx_train")
-                best_epoch[path.name] = file.get("best_valid_epoch")
+                if isinstance(epoch := file.get("best_valid_epoch"), int):
+                    best_epoch[path.name] = epoch
             trains = not file or file.get("optimizer") is not None
             purpose = "weights and optimizer state" if trains else "weights"
             resumes = trains and not path.name.startswith("bad-model")

@@ -139,22 +139,28 @@ def _place(saved: _Saved) -> tuple[float, int, str]:
 
 
 def _callbacks(file: TorchFile) -> tuple[dict[Metric, dict[str, float]], list[str]]:
-    scores, mentions = {}, []
+    scores, mentions = {}, list[Any]()
     callbacks = file.get("callbacks")
     for key, state in callbacks.items() if isinstance(callbacks, dict) else ():
         if not isinstance(state, dict) or "best_model_path" not in state:
             continue
-        known: dict[Any, Any] = {state["best_model_path"]: state.get("best_model_score")}
-        known |= state["best_k_models"] if isinstance(state.get("best_k_models"), dict) else {}
-        mentions += [str(path) for path in (*known, state.get("last_model_path")) if path]
-        numbers = {str(path): file.number(score) for path, score in known.items()}
-        values = {path: n for path, n in numbers.items() if n is not None and not math.isnan(n)}
-        if state.get("monitor") and values:
-            mode = "max" if "'mode': 'max'" in str(key) else "min"
-            if "'mode'" not in str(key):  # before 1.5 only the best so far was recorded
+        others = state.get("best_k_models")
+        pairs = [(state["best_model_path"], state.get("best_model_score"))]
+        pairs += others.items() if isinstance(others, dict) else ()
+        known = {path: file.number(score) for path, score in pairs if _text(path)}
+        mentions += filter(_text, [*known, state.get("last_model_path")])
+        values = {path: n for path, n in known.items() if n is not None and not math.isnan(n)}
+        if _text(state.get("monitor")) and values:
+            mode = "max" if "'mode': 'max'" in _text(key) else "min"
+            if "'mode'" not in _text(key):  # before 1.5 only the best so far was recorded
                 values = dict.fromkeys(values, -(file.number(file.get("global_step")) or 0))
-            scores[str(state["monitor"]), mode] = values
+            scores[state["monitor"], mode] = values
     return scores, mentions
+
+
+def _text(value: object) -> str:
+    """`str` of anything else in a pickle may have no end."""
+    return value if isinstance(value, str) else ""
 
 
 def _scores(version: list[_Saved]) -> dict[Metric, dict[str, float]]:

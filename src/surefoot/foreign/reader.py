@@ -1,10 +1,12 @@
-"""What the readers share: how damage is told, and weights that are read one at a time."""
+"""What the readers share: how damage is told, and the limits on what a file may ask for."""
 
 from __future__ import annotations
 
 import os
+import struct
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
@@ -16,6 +18,18 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 CHUNK = 1 << 20
+MAX_DIMENSIONS = 64
+MAX_GROWTH, _ALWAYS_ALLOWED = 100, 100_000_000
+GARBLED = (
+    ArithmeticError,
+    AttributeError,
+    EOFError,
+    LookupError,
+    TypeError,
+    ValueError,
+    struct.error,
+)
+"""What is raised when bytes or values from a file are not of the kind that they should be."""
 
 
 class Damaged(InputError):
@@ -27,6 +41,29 @@ class Damaged(InputError):
 
     def __str__(self) -> str:
         return f"{self.file} {self.why}. Restore it from a copy, or use another checkpoint."
+
+
+class OverLimit(Exception):
+    """`parsing` adds the file's name."""
+
+    def __init__(self, limit: int, what: str) -> None:
+        super().__init__(f"is over the limit of {limit:,} {what}")
+
+
+@contextmanager
+def parsing(file: Path, *also: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except OverLimit as error:
+        raise Damaged(file, str(error)) from error
+    except (*GARBLED, *also) as error:
+        raise Damaged(file, f"is cut short or garbled ({error!s:.200})") from error
+
+
+def refuse_growth(stored: int, expanded: int) -> None:
+    """What a file stands for is kept in proportion to its size."""
+    if expanded > (limit := max(MAX_GROWTH * stored, _ALWAYS_ALLOWED)):
+        raise OverLimit(limit, f"bytes for what {stored:,} bytes may expand to")
 
 
 class Reader(Folder):
@@ -85,7 +122,7 @@ def parts_of(path: str) -> list[str]:
 
 
 def opened(file: Path) -> BinaryIO:
-    if not file.is_file():
+    if not os.path.isfile(file):
         raise Damaged(file, "leads to no file" if os.path.lexists(file) else "is missing")
     return file.open("rb")
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from tokenize import TokenError
 from typing import TYPE_CHECKING
 
 import msgpack
@@ -14,12 +16,22 @@ import msgpack
 from surefoot.checkpoints.inventory import Checkpoint, File, walk
 from surefoot.checkpoints.lazy import Weights
 from surefoot.errors import InputError
+from surefoot.files import read_whole
 from surefoot.foreign import formats
-from surefoot.foreign.reader import Damaged, Reader, opened, read_at, with_roles
+from surefoot.foreign.reader import (
+    MAX_DIMENSIONS,
+    Damaged,
+    Reader,
+    opened,
+    parsing,
+    read_at,
+    with_roles,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+MAX_LAYERS = 10_000
 _BEST, _LAST = "model-best", "model-last"
 _PURPOSES = {
     "meta.json": "scores and labels",
@@ -87,14 +99,15 @@ class SpacyFolder(Reader):
 
 def _components(folder: Path, ending: str) -> list[str]:
     config = folder / "config.cfg"
-    text = config.read_text("utf-8", "replace") if config.is_file() else ""
-    return re.findall(rf"^\[components\.([^.\]]+){ending}", text, re.MULTILINE)
+    with parsing(config):
+        text = read_whole(config).decode(errors="replace") if config.is_file() else ""
+    return re.findall(rf"^\[components\.([^.\]/\\:\0\n]+){ending}", text, re.MULTILINE)
 
 
 def _look(folder: Path) -> None:
     models = [f"{name}/model" for name in _components(folder, r"\.model\]")]
     for name in ("config.cfg", "vocab/strings.json", *models):
-        if not (folder / name).is_file():
+        if not os.path.isfile(folder / name):
             raise Damaged(folder / name, "is missing")
     if not (folder / "tokenizer").exists():  # a folder in some languages
         raise Damaged(folder / "tokenizer", "is missing")
@@ -107,31 +120,27 @@ def _look(folder: Path) -> None:
     if folder.name in (_BEST, _LAST) and _components(twin, r"\]") == _components(folder, r"\]"):
         for part in ("vocab", *_components(folder, r"\]")):
             for name in (*_PACKED, "cfg", "vectors"):
-                if (twin / part / name).is_file() and not (folder / part / name).is_file():
+                if os.path.isfile(twin / part / name) and not (folder / part / name).is_file():
                     raise Damaged(folder / part / name, "is missing")
 
 
 def _check_array(file: Path) -> None:
-    import numpy
+    from numpy.lib.format import open_memmap
 
-    try:
-        numpy.load(file, mmap_mode="r", allow_pickle=False)
-    except (ValueError, EOFError) as error:
-        raise Damaged(file, "is cut short or garbled") from error
+    with opened(file), parsing(file, SyntaxError, TokenError):
+        open_memmap(file, "r")  # it refuses a pickle
     formats.read_through(file)
 
 
 @contextmanager
-def _unpacking(file: Path) -> Iterator[msgpack.Unpacker]:
-    with opened(file) as stream:
-        try:
-            yield msgpack.Unpacker(stream, max_buffer_size=0, strict_map_key=False)
-        except (msgpack.UnpackException, ValueError, KeyError, TypeError) as error:
-            raise Damaged(file, "is cut short or garbled") from error
+def _unpacking(file: Path, **limits: int) -> Iterator[msgpack.Unpacker]:
+    """Memory for a list is taken when its length is read, so `unpack` needs `limits`."""
+    with opened(file) as stream, parsing(file, msgpack.UnpackException):
+        yield msgpack.Unpacker(stream, max_buffer_size=0, strict_map_key=False, **limits)
 
 
 def _parameters(file: Path) -> Iterator[tuple[str, Callable[[], Tensor]]]:
-    with _unpacking(file) as stream:
+    with _unpacking(file, max_array_len=MAX_LAYERS, max_map_len=MAX_LAYERS) as stream:
         for _ in range(stream.read_map_header()):
             section = stream.unpack()
             if section == "shims":
@@ -145,17 +154,23 @@ def _parameters(file: Path) -> Iterator[tuple[str, Callable[[], Tensor]]]:
             else:
                 for layer in range(stream.read_array_header()):
                     for _ in range(stream.read_map_header()):
-                        name, start = f"{file.parent.name}.{layer}.{stream.unpack()}", stream.tell()
+                        name, start = f"{file.parent.name}.{layer}.{_key(stream)}", stream.tell()
                         stream.skip()
                         if (size := stream.tell() - start) > 1:  # or it is nil: never set
                             yield name, partial(_tensor, file, start, size)
+
+
+def _key(stream: msgpack.Unpacker) -> str:
+    if not isinstance(key := stream.unpack(), str):
+        raise ValueError("a parameter has no name")
+    return key
 
 
 def _tensor(file: Path, start: int, size: int) -> Tensor:
     import numpy
     import torch
 
-    with _unpacking(file):
-        array = msgpack.unpackb(read_at(file, start, size), raw=True)
+    with parsing(file, msgpack.UnpackException, SyntaxError):
+        array = msgpack.unpackb(read_at(file, start, size), raw=True, max_array_len=MAX_DIMENSIONS)
         values = numpy.frombuffer(array[b"data"], array[b"type"].decode()).reshape(array[b"shape"])
         return torch.from_numpy(values.copy())

@@ -13,13 +13,25 @@ from google.protobuf.message import DecodeError
 
 from surefoot.checkpoints.lazy import Weights
 from surefoot.errors import InputError
-from surefoot.foreign.reader import CHUNK, Damaged, as_tensor, opened, read_at
+from surefoot.foreign.pickles import ITEM_SIZES
+from surefoot.foreign.reader import (
+    CHUNK,
+    MAX_DIMENSIONS,
+    Damaged,
+    OverLimit,
+    as_tensor,
+    opened,
+    parsing,
+    read_at,
+    refuse_growth,
+)
 from surefoot.foreign.tf_messages import Entry, Header
 from surefoot.foreign.tf_table import masked, read_table, varint
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+MAX_SHARDS = 99_999  # their names have five digits
 _STRING, _VARIANT = 7, 21
 _DTYPES = {
     1: "float32",
@@ -62,18 +74,19 @@ class Bundle:
         except (KeyError, DecodeError) as error:
             raise Damaged(self.index, "is not the index of a checkpoint") from error
         count = self._header.num_shards
+        with parsing(self.index):
+            if count > MAX_SHARDS:
+                raise OverLimit(MAX_SHARDS, "shards")
+            for entry in self._entries.values():
+                _check_entry(entry, count)
         self.shards = [Path(f"{prefix}.data-{n:05}-of-{count:05}") for n in range(count)]
-        if any(not 0 <= entry.shard_id < count for entry in self._entries.values()):
-            raise Damaged(self.index, "names a shard that it does not have")
 
     def check_sizes(self) -> None:
         for shard in self.shards:
-            with opened(shard) as stream:
-                size = stream.seek(0, 2)
-            if any(entry.offset + entry.size > size for _, entry in self._stored_in(shard)):
-                raise Damaged(shard, "is cut short")
+            self._check_size(shard)
 
     def verify(self, shard: Path) -> None:
+        self._check_size(shard)
         with opened(shard) as stream:
             try:
                 bad = [key for key, entry in self._stored_in(shard) if not _whole(stream, entry)]
@@ -96,6 +109,15 @@ class Bundle:
             }
         )
 
+    def _check_size(self, shard: Path) -> None:
+        with opened(shard) as stream:
+            size = stream.seek(0, 2)
+        entries = [entry for _, entry in self._stored_in(shard)]
+        if any(entry.offset + entry.size > size for entry in entries):
+            raise Damaged(shard, "is cut short")
+        with parsing(self.index):  # entries can overlap
+            refuse_growth(size, sum(entry.size for entry in entries))
+
     def _stored_in(self, shard: Path) -> list[tuple[bytes, Any]]:
         """A partitioned variable has no bytes of its own: each of its slices has an entry."""
         number = self.shards.index(shard)
@@ -103,28 +125,57 @@ class Bundle:
         return sorted(rows, key=lambda row: row[1].offset)
 
     def _tensor(self, key: bytes) -> Tensor:
-        if (entry := self._entries.get(key)) is None:
-            raise Damaged(self.index, f"lacks a slice of {_name(key)}")
-        if entry.dtype not in _DTYPES:
+        if (entry := self._entries[key]).dtype not in _DTYPES:
             raise InputError(
                 f"{self.index}: {_name(key)} has TensorFlow's type {entry.dtype}, which is not "
                 "a plain number. Save it as a float or an integer."
             )
-        shape, dtype = [one.size for one in entry.shape.dim], _DTYPES[entry.dtype]
-        if not entry.slices:
-            data = read_at(shard := self.shards[entry.shard_id], entry.offset, entry.size)
-            crc = 0
-            for start in range(0, len(data), CHUNK):
-                crc = google_crc32c.extend(crc, bytes(data[start : start + CHUNK]))
-            if masked(crc) != entry.crc32c:
-                raise Damaged(shard, f"does not match its checksum in {_name(key)}")
-            return as_tensor(data, dtype).reshape(shape)
-        whole = as_tensor(bytearray(), dtype).new_zeros(shape)
+        with parsing(self.index):
+            return self._joined(key, entry) if entry.slices else self._stored(key, entry)
+
+    def _stored(self, key: bytes, entry: Any) -> Tensor:
+        if entry.size != _bytes_of(entry):
+            raise ValueError(f"the size of {_name(key)} is not that of its shape")
+        data, crc = read_at(shard := self.shards[entry.shard_id], entry.offset, entry.size), 0
+        for start in range(0, len(data), CHUNK):
+            crc = google_crc32c.extend(crc, bytes(data[start : start + CHUNK]))
+        if masked(crc) != entry.crc32c:
+            raise Damaged(shard, f"does not match its checksum in {_name(key)}")
+        return as_tensor(data, _DTYPES[entry.dtype]).reshape(_shape(entry))
+
+    def _joined(self, key: bytes, entry: Any) -> Tensor:
+        refuse_growth(sum(s.stat().st_size for s in self.shards if s.exists()), _bytes_of(entry))
+        whole, filled = as_tensor(bytearray(), _DTYPES[entry.dtype]).new_zeros(_shape(entry)), 0
         for part in entry.slices:
             extents = [(e.start, e.length if e.HasField("length") else -1) for e in part.extent]
-            place = tuple(slice(start, None if n < 0 else start + n) for start, n in extents)
-            whole[place] = self._tensor(_slice_key(key, extents))
+            place = whole[tuple(slice(start, None if n < 0 else start + n) for start, n in extents)]
+            stored = self._entries.get(name := _slice_key(key, extents))
+            if stored is None or (stored.dtype, _shape(stored)) != (entry.dtype, place.shape):
+                raise Damaged(self.index, f"lacks a slice of {_name(key)}")
+            if (filled := filled + place.numel()) > whole.numel():
+                break
+            place.copy_(self._stored(name, stored))
+        if filled != whole.numel():
+            raise ValueError(f"the slices of {_name(key)} do not add up to it")
         return whole
+
+
+def _check_entry(entry: Any, shards: int) -> None:
+    if len(entry.shape.dim) > MAX_DIMENSIONS:
+        raise OverLimit(MAX_DIMENSIONS, "dimensions in a tensor")
+    if not 0 <= entry.shard_id < shards:
+        raise ValueError("it names a shard that it does not have")
+    sizes = entry.offset, entry.size, prod(n or 1 for n in _shape(entry)), *_shape(entry)
+    if not all(0 <= size < 1 << 56 for size in sizes):
+        raise ValueError("a size is negative or too large")
+
+
+def _shape(entry: Any) -> tuple[int, ...]:
+    return tuple(one.size for one in entry.shape.dim)
+
+
+def _bytes_of(entry: Any) -> int:
+    return prod(_shape(entry)) * ITEM_SIZES[_DTYPES[entry.dtype]]
 
 
 def _name(key: bytes) -> str:
@@ -146,7 +197,7 @@ def _whole(stream: BinaryIO, entry: Any) -> bool:
     stream.seek(entry.offset)
     end, crc = entry.offset + entry.size, 0
     if entry.dtype in (_STRING, _VARIANT):
-        for _ in range(prod(one.size for one in entry.shape.dim)):
+        for _ in range(prod(_shape(entry))):
             try:
                 length = varint(stream)
             except (ValueError, EOFError):

@@ -8,6 +8,7 @@ from pathlib import Path
 from google.protobuf import text_format
 
 from surefoot.errors import InputError
+from surefoot.files import read_whole
 from surefoot.foreign.reader import parts_of
 from surefoot.foreign.tf_messages import State
 
@@ -29,8 +30,8 @@ class StateFile:
         if file is None:
             return
         try:
-            text_format.Parse(file.read_text("utf-8-sig"), self._state)
-            if not self.path:
+            text_format.Parse(read_whole(file).decode("utf-8-sig"), self._state)
+            if not self.head.strip(".") or len(self.head) > 255 or "\0" in self.path:
                 raise ValueError("it names no checkpoint")
         except (text_format.ParseError, ValueError) as error:
             raise InputError(

@@ -14,8 +14,18 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 from surefoot.checkpoints.lazy import Weights
 from surefoot.errors import InputError
-from surefoot.foreign.pickles import UNREADABLE, StandIn, Storage, StoredTensor, Unpickler
-from surefoot.foreign.reader import CHUNK, Damaged, as_tensor, opened, read_at
+from surefoot.files import MAX_BYTES
+from surefoot.foreign.pickles import StandIn, Storage, StoredTensor, Unpickler
+from surefoot.foreign.reader import (
+    CHUNK,
+    Damaged,
+    OverLimit,
+    as_tensor,
+    opened,
+    parsing,
+    read_at,
+    refuse_growth,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -46,7 +56,7 @@ class TorchFile:
 
     def number(self, value: object) -> float | None:
         """A number from `content`, which may be a tensor of one element."""
-        if isinstance(value, StoredTensor) and value.span()[1] and set(value.shape) <= {1}:
+        if isinstance(value, StoredTensor) and set(value.shape) <= {1}:
             if value.dtype == "bfloat16":
                 return float(struct.unpack("<f", b"\0\0" + self._bytes(value))[0])
             if value.dtype in _NUMBERS:
@@ -70,6 +80,7 @@ class TorchFile:
             )
         if self._big_endian:
             raise InputError(f"{self.path} is big-endian. Load and save it with torch first.")
+        found = {name: one for name, one in found.items() if isinstance(name, str | int)}
         for name, value in found.items():
             if isinstance(value, StandIn) and value.name.startswith("_rebuild"):
                 raise InputError(
@@ -77,29 +88,31 @@ class TorchFile:
                     "Save it as a plain one."
                 )
         tensors = {name: one for name, one in found.items() if isinstance(one, StoredTensor)}
+        with self._parsing():
+            refuse_growth(self.path.stat().st_size, sum(one.size for one in tensors.values()))
         return Weights({str(name): partial(self._tensor, one) for name, one in tensors.items()})
 
     @contextmanager
     def _parsing(self) -> Iterator[None]:
-        try:
-            yield
-        except (zipfile.BadZipFile, zlib.error, struct.error, RuntimeError, *UNREADABLE) as error:
-            if "CRC" in str(error):
+        with parsing(self.path, zipfile.BadZipFile, zlib.error, RuntimeError):
+            try:
+                yield
+            except zipfile.BadZipFile as error:
+                if "CRC" not in str(error):
+                    raise
                 raise Damaged(self.path, "does not match its checksum") from error
-            raise Damaged(self.path, f"is cut short or garbled ({error})") from error
 
     def _zip(self, stream: BinaryIO) -> Any:
         with zipfile.ZipFile(stream) as archive:
             members = {one.filename.partition("/")[2]: one for one in archive.infolist()}
-            if any(one.header_offset < 0 for one in members.values()):
-                raise zipfile.BadZipFile("a member starts before the file")
+            _check_members(archive.infolist(), self.path.stat().st_size)
             self.checksummed = any(one.CRC for one in members.values())
             if not self.checksummed:  # torch can be told to leave them out
                 for one in members.values():
                     del one.CRC
             if "byteorder" in members:
-                self._big_endian = archive.read(members["byteorder"]) == b"big"
-            unpickler = Unpickler(io.BytesIO(archive.read(members["data.pkl"])))
+                self._big_endian = _small(archive, members["byteorder"]) == b"big"
+            unpickler = Unpickler(io.BytesIO(_small(archive, members["data.pkl"])))
         content = unpickler.load()
         for key, storage in unpickler.storages.items():
             self._members[key] = members[f"data/{key}"]
@@ -115,7 +128,7 @@ class TorchFile:
         self._big_endian = not Unpickler(stream).load()["little_endian"]
         unpickler = Unpickler(stream)
         content, keys = unpickler.load(), Unpickler(stream).load()
-        if set(keys) != set(unpickler.storages):
+        if not all(isinstance(key, str) for key in keys) or set(keys) != set(unpickler.storages):
             raise Damaged(self.path, "lacks the values of a tensor")
         end = stream.tell()
         for key in keys:
@@ -127,7 +140,10 @@ class TorchFile:
 
     def _tensor(self, tensor: StoredTensor) -> Tensor:
         flat = as_tensor(self._bytes(tensor), tensor.dtype)
-        return flat.as_strided(tensor.shape, tensor.strides).contiguous()
+        if tensor.size:
+            return flat.as_strided(tensor.shape, tensor.strides).contiguous()
+        with self._parsing():  # its other dimensions can be too large to multiply
+            return flat.reshape(tensor.shape)
 
     def _bytes(self, tensor: StoredTensor) -> bytearray:
         start, size = tensor.span()
@@ -135,8 +151,15 @@ class TorchFile:
         if not size:
             return bytearray()
         if member and member.compress_type != zipfile.ZIP_STORED:
-            with self._parsing(), zipfile.ZipFile(self.path) as archive:
-                return bytearray(archive.read(member)[start : start + size])
+            with (
+                self._parsing(),
+                zipfile.ZipFile(self.path) as archive,
+                archive.open(member) as one,
+            ):
+                one.seek(start)
+                if len(data := bytearray(one.read(size))) < size:
+                    raise EOFError("a member is shorter than it says")
+                return data
         data = read_at(self.path, self._start(tensor.storage) + start, size)
         whole = member and self.checksummed and size == member.file_size
         if member and whole and zlib.crc32(data) != member.CRC:
@@ -150,6 +173,23 @@ class TorchFile:
         header = self._members[storage.key].header_offset
         name, extra = struct.unpack("<HH", read_at(self.path, header + 26, 4))
         return int(header + 30 + name + extra)
+
+
+def _check_members(members: list[zipfile.ZipInfo], size: int) -> None:
+    for one in members:
+        if not 0 <= one.header_offset <= size - one.compress_size:
+            raise zipfile.BadZipFile("a member lies outside it")
+        # Python expands the other kinds in one piece, whatever size they declare.
+        if one.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise zipfile.BadZipFile("a member is compressed in a way that torch cannot read")
+    refuse_growth(size, sum(one.file_size for one in members))
+
+
+def _small(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
+    if member.file_size > MAX_BYTES:
+        raise OverLimit(MAX_BYTES, "bytes in a pickle")
+    with archive.open(member) as stream:
+        return stream.read(member.file_size + 1)  # without a size it expands all that is there
 
 
 def _model_in(content: object, depth: int = 3) -> dict[Any, Any] | None:

@@ -16,6 +16,8 @@ class Graph:
     def __init__(self, spec: dict[str, Any], folder: Path, threads: int) -> None:
         self._arguments = spec, folder, threads
         self.folder: Path = folder / spec["onnx"].get("folder", "")
+        if not self.folder.resolve().is_relative_to(folder.resolve()):
+            raise InputError(f"{folder} names a graph outside itself. Export it again.")
         if (found := spec["onnx"]["format"]) > FORMAT:
             raise InputError(
                 f"{folder} has ONNX format {found}, and this version reads up to {FORMAT}. "

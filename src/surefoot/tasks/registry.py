@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -72,8 +73,8 @@ def remember(name: str) -> None:
     if name not in BUILT_IN:
         with suppress(OSError):  # without the note, opening its models takes --task
             _note_of(name).parent.mkdir(parents=True, exist_ok=True)
-            with _note_of(name).open("a", encoding="utf-8") as note:
-                note.write("" if _is_known(name) else f"{_source_of(name)}\n")
+            with _note_of(name).open("ab") as note:
+                note.write(b"" if _is_known(name) else _source_of(name) + b"\n")
 
 
 def trusted(stored: str, given: str | None, path: Path) -> str:
@@ -92,20 +93,19 @@ def _note_of(name: str) -> Path:
 
 def _is_known(name: str) -> bool:
     note = _note_of(name)
-    return note.exists() and _source_of(name) in note.read_text(encoding="utf-8").splitlines()
+    return note.exists() and _source_of(name) in note.read_bytes().splitlines()
 
 
-def _source_of(name: str) -> str:
+def _source_of(name: str) -> bytes:
     """Where its top package would be imported from, found without importing it."""
-    _search_working_folder()
-    spec = importlib.util.find_spec(name.partition(":")[0].partition(".")[0])
+    top = _top_of(name)
+    spec = importlib.util.find_spec(top) or PathFinder.find_spec(top, [os.getcwd()])
     places = [spec.origin] if spec and spec.origin else spec and spec.submodule_search_locations
-    return os.pathsep.join(map(os.path.realpath, places or ()))
+    return os.fsencode(os.pathsep.join(map(os.path.realpath, places or ())))
 
 
-def _search_working_folder() -> None:
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
+def _top_of(name: str) -> str:
+    return name.partition(":")[0].partition(".")[0]
 
 
 @cache
@@ -143,8 +143,9 @@ def _factory(name: str) -> Callable[..., object]:
         raise InputError(f"There is no task {name!r}. {hint} For your own, use module:factory.")
     if module_name == "__main__":
         raise InputError("Workers cannot import __main__. Move the task to a module of its own.")
-    if name not in BUILT_IN:
-        _search_working_folder()
+    # Any library's optional import could be met from the working folder, so it is a last resort.
+    if not importlib.util.find_spec(_top_of(module_name)) and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
     try:
         module = importlib.import_module(module_name)
     except ModuleNotFoundError as error:

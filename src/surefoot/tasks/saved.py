@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -15,7 +14,9 @@ from surefoot.errors import InputError
 from surefoot.files import (
     delete,
     exchange,
+    is_inside,
     publish,
+    read_json,
     read_versioned,
     sha256,
     write_json,
@@ -70,7 +71,7 @@ class SavedModel:
     def load(self) -> nn.Module:
         try:
             return self.recipe.create().load(self.spec, self.folder)
-        except (OSError, SafetensorError, KeyError, RuntimeError) as error:
+        except (OSError, SafetensorError, KeyError, RuntimeError, TypeError, ValueError) as error:
             raise InputError(
                 f"{self.folder} is damaged, or does not fit its task ({error!r:.300}). "
                 "Restore it from a copy."
@@ -134,13 +135,17 @@ def write_about(folder: Path, about: dict[str, Any]) -> None:
 def damage_in(folder: Path, read_all: bool = True) -> Iterator[str]:
     """What is wrong with a model folder. Without `read_all`, only which files are missing."""
     try:
-        about = json.loads((folder / ABOUT).read_bytes())
-        checksums, _ = dict(about["files"]), about["best"]
+        about = read_json(folder / ABOUT)
+        checksums, best = dict(about["files"]), about["best"]
+        if best is not None and not isinstance(best["step"], int):
+            raise TypeError
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         yield f"{ABOUT} is missing or unreadable"
         return
     for name, checksum in checksums.items():
-        if not (folder / name).is_file():
+        if not is_inside(name):
+            yield f"{ABOUT} names {name!r:.100}, which is outside the folder"
+        elif not os.path.isfile(folder / name):
             yield f"{name} is missing"
         elif read_all and sha256(folder / name) != checksum:
             yield f"{name} does not match its checksum"

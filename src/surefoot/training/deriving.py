@@ -1,6 +1,5 @@
 """`ckpt average` and `ckpt convert`: a new model folder made from stored weights."""
 
-import json
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -10,9 +9,11 @@ from typing import Any
 
 from surefoot import foreign
 from surefoot.checkpoints import transforms
+from surefoot.checkpoints.inventory import walk
 from surefoot.checkpoints.lazy import Weights
 from surefoot.errors import InputError, listed
 from surefoot.files import creating, read_versioned, write_json
+from surefoot.foreign.formats import read_object
 from surefoot.tasks.base import WEIGHTS
 from surefoot.tasks.registry import BUILT_IN, Recipe
 from surefoot.tasks.saved import ABOUT, FORMAT, write_about
@@ -91,7 +92,7 @@ def _derive(
             return {"notes": write(draft), "out": str(out), "bytes": draft.stat().st_size}
         draft.mkdir()
         for path in like.companions:
-            (shutil.copytree if path.is_dir() else shutil.copyfile)(path, draft / path.name)
+            _copy_into(draft, path)
         is_adapter = (draft / "adapter_config.json").exists()
         file = draft / f"{'adapter_' * is_adapter}{WEIGHTS}"
         notes = write(file)
@@ -100,6 +101,15 @@ def _derive(
         if about := _about(like.model) if like.model else about:
             write_about(draft, about | {"best": None})  # any scores were those of other weights
         return {"notes": notes, "out": str(out / file.name), "bytes": file.stat().st_size}
+
+
+def _copy_into(folder: Path, path: Path) -> None:
+    """Only plain files: a link to a folder or a device could fill the disk."""
+    for file in walk(path) if path.is_dir() and not path.is_symlink() else [path]:
+        if file.is_file():
+            copy = folder / file.relative_to(path.parent)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
 
 
 def _fitted(source: Source) -> Source:
@@ -131,5 +141,5 @@ def _about(model: Path) -> dict[str, Any]:
 
 def _record_dtype(file: Path, dtype: str) -> None:
     """transformers loads a model in the dtype that its config names."""
-    config, name = json.loads(file.read_bytes()), str(transforms.DTYPES[dtype]).partition(".")[2]
+    config, name = read_object(file), str(transforms.DTYPES[dtype]).partition(".")[2]
     write_json(file, config | dict.fromkeys(config.keys() & {"dtype", "torch_dtype"}, name))

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import nn
 
@@ -42,7 +43,7 @@ def replay(run: Path, step: int | None, task_name: str | None) -> dict[str, Any]
     runner = Runner(model.to(device).train(), about["precision"], rehearse, None)
     runner.parameters = [p for p in model.parameters() if p.requires_grad]
     runner.precision.in_fp32 = about["in_fp32"]
-    rows = Rows(failures.load_rows(store, step), None, task, model, Group(device=device), math.inf)
+    rows = Rows(_rows(store, step), None, task, model, Group(device=device), math.inf)
     result = {key: about[key] for key in ("diagnosis", "precision", "loss_scale", "in_fp32")}
     try:
         found = _examine(runner, _failing_piece(runner, rows, step, about), about["loss_scale"])
@@ -67,6 +68,17 @@ def _choose(store: Store, step: int | None) -> int:
     if damage := next(Saved(step, store.path(step)).faults(), None):
         raise InputError(f"{store.path(step)} is damaged ({damage}). Restore it from a copy.")
     return step
+
+
+def _rows(store: Store, step: int) -> pa.Table:
+    try:
+        rows = failures.load_rows(store, step)
+        rows.validate(full=True)  # Arrow follows the offsets in a table without checking them
+    except (pa.ArrowInvalid, OSError) as error:
+        raise InputError(
+            f"{store.path(step)} is damaged ({error!s:.200}). Restore it from a copy."
+        ) from error
+    return rows
 
 
 def _model(run: Path, step: int, task: Task, about: dict[str, Any]) -> tuple[nn.Module, str]:

@@ -46,7 +46,7 @@ def open_export(folder: Path, threads: int) -> Any:
     try:
         about = json.loads((folder / "surefoot.json").read_bytes())
         task, spec, _ = about["task"], about["spec"], about["spec"]["onnx"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, RecursionError, TypeError) as error:
         raise InputError(
             f"{folder} holds no ONNX export ({error!r:.200}). "
             "Name a folder from `surefoot export --format onnx`."

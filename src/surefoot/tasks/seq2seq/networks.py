@@ -48,13 +48,11 @@ def from_scratch(preset: dict[str, Any], tokenizer: Any, rows: int, dropout: flo
 def load(source: str, dropout: float | None = None) -> Any:
     transformers = pretrained.library(f"The model {source}")
     with pretrained.loading(source, WAY_OUT):
-        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-        pretrained.set_dropout(config, dropout)
-        network, report = transformers.AutoModelForSeq2SeqLM.from_pretrained(
+        network, report = pretrained.load(
+            transformers.AutoModelForSeq2SeqLM,
             source,
-            config=config,
+            config=pretrained.load_config(source, dropout),
             dtype=torch.float32,
-            trust_remote_code=False,
             output_loading_info=True,
         )
     if missing := sorted(report["missing_keys"]):

@@ -15,12 +15,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from surefoot.errors import BadExample, require
-from surefoot.tasks.speech.containers import inspect, shortfall
+from surefoot.tasks.speech.containers import Container, inspect, shortfall
 
 Samples = NDArray[np.float32]
 
 OVERSHOOT = 0.5
 """Seconds that a segment may reach past the end of its recording, as in Kaldi."""
+
+RATES = 1000, 768_000
+MAX_HOURS = 24
+MAX_HELD = 3600 * 16_000
+"""The most samples of a clip that is read in one piece."""
+TOO_LONG = "audio-too-long"
+FILE_EACH = "lilcom_files", "numpy_files"
+ARCHIVES = "lilcom_chunky", "lilcom_hdf5", "chunked_lilcom_hdf5", "numpy_hdf5"
+"""Lhotse's other kinds of storage run commands, fetch addresses or unpickle."""
 
 _BLOCK = 1 << 20
 _UNKNOWN_LENGTH = 1 << 60  # libsndfile then gives the largest number that it has
@@ -64,15 +73,44 @@ def length_at(samples: int, speed: float) -> int:
 
 def read(clip: Clip, rate: int, speed: float = 1.0, run_commands: bool = False) -> Samples:
     """Mono samples in [-1, 1]. A speed over 1 makes them fewer and higher, as sox's does."""
-    with _open(clip, run_commands) as file:
-        channels, own_rate = _decode(clip, file)
-    samples = _mono(clip, channels)
-    length = length_at(length_at(len(samples), own_rate * clip.speed / rate), speed)
-    if (played_at := own_rate * clip.speed * speed) != rate:
-        samples = require("soxr", "speech", "Resampling audio").resample(samples, played_at, rate)
-    if len(samples) < length:
-        samples = np.pad(samples, (0, length - len(samples)))
-    clipped: Samples = np.clip(samples[:length] * np.float32(clip.gain), -1, 1)
+    parts = list(blocks(clip, rate, speed, run_commands, MAX_HELD / rate))
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def blocks(
+    clip: Clip,
+    rate: int,
+    speed: float = 1.0,
+    run_commands: bool = False,
+    most_seconds: float = MAX_HOURS * 3600,
+) -> Iterator[Samples]:
+    """What `read` gives, in pieces. Damage may show only after the last."""
+    with _open(clip, run_commands) as file, _opened_as_sound(clip, file) as (sound, container):
+        played_at = (own_rate := sound.samplerate * clip.speed) * speed
+        if not RATES[0] <= own_rate <= RATES[1]:
+            reason = (
+                f"is to be played at {own_rate:,.7g} Hz, and the limits are {RATES[0]:,} and "
+                f"{RATES[1]:,}. Check its header, and any change of speed."
+            )
+            raise _bad(clip, "unreadable-audio", reason)
+        soxr = None if played_at == rate else require("soxr", "speech", "Resampling audio")
+        resampler = soxr and soxr.ResampleStream(played_at, rate, 1)
+        taken, given, held = 0, 0, np.zeros(0, np.float32)
+        for channels in _decode(clip, sound, container, most_seconds):
+            if taken:
+                yield _scaled(clip, held)
+            taken, given, held = taken + len(channels), given + len(held), _mono(clip, channels)
+            held = resampler.resample_chunk(held) if resampler else held
+    if not taken:
+        raise _bad(clip, "empty-audio", "holds no samples for this utterance. Remove the row.")
+    if resampler:
+        held = np.concatenate([held, resampler.resample_chunk(held[:0], last=True)])
+    left = max(0, length_at(length_at(taken, own_rate / rate), speed) - given)
+    yield _scaled(clip, held[:left] if len(held) >= left else np.pad(held, (0, left - len(held))))
+
+
+def _scaled(clip: Clip, samples: Samples) -> Samples:
+    clipped: Samples = np.clip(samples * np.float32(clip.gain), -1, 1)
     return clipped
 
 
@@ -83,9 +121,11 @@ def read_features(clip: Clip) -> Samples:
     if not os.path.exists(clip.source):
         raise _missing(clip)
     try:
-        stored = lhotse.Features.from_dict(json.loads(clip.features or ""))
+        stored = lhotse.Features.from_dict(_in_source(clip))
+        if (wanted := clip.duration or stored.duration) > (most := MAX_HELD / 16_000):
+            raise _too_long(clip, most)
         frames = np.asarray(stored.load(start=clip.start, duration=clip.duration), np.float32)
-    except MemoryError:
+    except (BadExample, MemoryError):
         raise
     except Exception as error:  # each kind of storage fails in its own way
         reason = f"cannot be read as features ({error!r:.200}). {way_out}"
@@ -93,13 +133,24 @@ def read_features(clip: Clip) -> Samples:
     if frames.shape[1:] != (stored.num_features,):
         raise _bad(clip, "unreadable-audio", f"holds features of shape {frames.shape}. {way_out}")
     seconds = len(frames) * stored.frame_shift
-    if seconds < (wanted := clip.duration or stored.duration) - OVERSHOOT:
+    if seconds < wanted - OVERSHOOT:
         raise _bad(clip, "truncated-audio", f"holds {seconds:.2f} s of {wanted:.2f}. {way_out}")
     if not len(frames):
         raise _bad(clip, "empty-audio", "holds no frames for this utterance. Check its times.")
     if not np.isfinite(frames).all():
         raise _bad(clip, "non-finite-audio", f"holds NaN or infinite features. {way_out}")
     return frames
+
+
+def _in_source(clip: Clip) -> dict[str, Any]:
+    """Its features, to be read from its own file and nowhere else. Lhotse runs a `pipe:` path."""
+    stored: dict[str, Any] = json.loads(clip.features or "")
+    folder, name = os.path.split(source := os.path.abspath(clip.source))
+    if stored["storage_type"] not in FILE_EACH + ARCHIVES or not os.path.isfile(source):
+        raise ValueError("they are not in a plain file")
+    if stored["storage_type"] in FILE_EACH:
+        return stored | {"storage_path": folder, "storage_key": name}
+    return stored | {"storage_path": source}
 
 
 def words_of(command: str) -> list[str]:
@@ -128,6 +179,11 @@ def _missing(clip: Clip) -> BadExample:
 
 def _cut_short(clip: Clip, evidence: str) -> BadExample:
     return _bad(clip, "truncated-audio", f"is cut short: {evidence}. Copy the audio again.")
+
+
+def _too_long(clip: Clip, seconds: float) -> BadExample:
+    reason = f"is over the limit of {seconds / 3600:g} h. Cut it shorter, or mend its header."
+    return _bad(clip, TOO_LONG, reason)
 
 
 def _open(clip: Clip, run_commands: bool) -> IO[bytes]:
@@ -170,18 +226,17 @@ def _run(clip: Clip, allowed: bool) -> bytes:
     return done.stdout
 
 
-def _decode(clip: Clip, file: IO[bytes]) -> tuple[Samples, int]:
-    """[samples, channels], and their rate."""
+@contextmanager
+def _opened_as_sound(clip: Clip, file: IO[bytes]) -> Iterator[tuple[Any, Container]]:
     soundfile = require("soundfile", "speech", "Reading audio")
     if not file.seek(0, os.SEEK_END):
         raise _bad(clip, "empty-audio", "is an empty file. Copy the audio again.")
     container = inspect(file)
     file.seek(0)
-    hushed = _hushed if container.maybe_mp3 else nullcontext
+    path = clip.source if os.name == "nt" else os.fsencode(clip.source)  # each takes any name so
     try:
-        with hushed():
-            source = file if clip.command else os.fsencode(clip.source)
-            sound = _sound_file()(container.mended or source)
+        with _hushed() if container.maybe_mp3 else nullcontext():
+            sound = _sound_file()(container.mended or (file if clip.command else path))
     except soundfile.LibsndfileError as error:
         if container.damage:
             raise _cut_short(clip, container.damage) from error
@@ -191,28 +246,35 @@ def _decode(clip: Clip, file: IO[bytes]) -> tuple[Samples, int]:
         )
         raise _bad(clip, "unreadable-audio", reason) from error
     with sound:
-        rate, total = sound.samplerate, sound.frames
-        first = round(clip.start * rate)
-        to_end = clip.duration is None or clip.duration == -1
-        last = total if to_end else first + round((clip.duration or 0) * rate)
-        damage = container.damage or shortfall(sound)
-        blocks, at = [np.zeros((0, sound.channels), np.float32)], min(first, total)
-        try:
-            if 0 < first < total:
-                lead = min(first, _lead(sound, first))
-                with hushed():
-                    sound.seek(first - lead)
-                    sound.read(lead, "float32")
-            while at < min(last, total):
-                blocks.append(sound.read(min(min(last, total) - at, _BLOCK), "float32", True))
-                at += len(blocks[-1])
-                if not len(blocks[-1]):
-                    break
-        except soundfile.LibsndfileError as error:
-            raise _cut_short(clip, f"decoding fails ({error.error_string.rstrip('.')})") from error
+        yield sound, container
+
+
+def _decode(clip: Clip, sound: Any, container: Container, most_seconds: float) -> Iterator[Samples]:
+    """Blocks of [samples, channels]."""
+    rate, total, damage = sound.samplerate, sound.frames, container.damage or shortfall(sound)
+    to_end = clip.duration is None or clip.duration == -1
+    first = round(min(clip.start * rate, _UNKNOWN_LENGTH))
+    last = total if to_end else first + round(min((clip.duration or 0) * rate, _UNKNOWN_LENGTH))
+    at, end, most = min(first, total), min(last, total), most_seconds * rate * clip.speed
+    if end - at > most and container.counted and total < _UNKNOWN_LENGTH:
+        raise _too_long(clip, most_seconds)
+    size = _BLOCK // sound.channels
+    try:
+        if 0 < first < total:
+            lead = min(first, _lead(sound, first))
+            with _hushed() if container.maybe_mp3 else nullcontext():
+                sound.seek(first - lead)
+                for done in range(0, lead, size):
+                    sound.read(min(size, lead - done), "float32")
+        while at < end and len(block := sound.read(min(end - at, size), "float32", True)):
+            if (at := at + len(block)) - first > most:
+                raise _too_long(clip, most_seconds)
+            yield block
+    except require("soundfile", "speech", "Reading audio").LibsndfileError as error:
+        raise _cut_short(clip, f"decoding fails ({error.error_string.rstrip('.')})") from error
     if damage and (to_end or at < last):
         raise _cut_short(clip, damage)
-    if container.counted and at < min(last, total) and total < _UNKNOWN_LENGTH:
+    if container.counted and at < end and total < _UNKNOWN_LENGTH:
         raise _cut_short(clip, f"it ends at {at / rate:.2f} s of {total / rate:.2f}")
     if 0 < first >= at or (not to_end and last > at + OVERSHOOT * rate):
         reason = (
@@ -221,7 +283,6 @@ def _decode(clip: Clip, file: IO[bytes]) -> tuple[Samples, int]:
             "Check its times, or copy the audio again."
         )
         raise _bad(clip, "truncated-audio", reason)
-    return blocks[1] if len(blocks) == 2 else np.concatenate(blocks), rate
 
 
 def _lead(sound: Any, first: int) -> int:
@@ -236,8 +297,6 @@ def _lead(sound: Any, first: int) -> int:
 
 def _mono(clip: Clip, channels: Samples) -> Samples:
     count = channels.shape[1]
-    if not len(channels):
-        raise _bad(clip, "empty-audio", "holds no samples for this utterance. Remove the row.")
     if clip.channel is not None:
         if clip.channel >= count:
             reason = f"has no channel {clip.channel}. It has {count}, numbered from 0."

@@ -7,6 +7,8 @@ import re
 from collections import Counter
 from typing import IO, Any, NamedTuple
 
+MAX_CHUNKS = 10_000
+_AT_ONCE = 1 << 18
 _UNKNOWN_SIZE = range(0x7FFF0000, 0x80000001), (0, 0xFFFFFFFF)  # what writers to a pipe leave
 _MPEG_1 = 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320  # kilobits a second
 _MPEG_2 = 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160
@@ -18,8 +20,32 @@ class Container(NamedTuple):
     damage: str | None = None
     counted: bool = True
     """Whether the length that libsndfile gives is exact."""
-    mended: IO[bytes] | None = None
+    mended: io.RawIOBase | None = None
     maybe_mp3: bool = False
+
+
+class _Spliced(io.RawIOBase):
+    """A new head, and then a file from `start` on, which is not copied into memory."""
+
+    def __init__(self, head: bytes, file: IO[bytes], start: int) -> None:
+        self._head, self._file, self._shift, self._at = head, file, start - len(head), 0
+        self._size = file.seek(0, os.SEEK_END) - self._shift
+
+    def tell(self) -> int:
+        return self._at
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._at = max(0, offset + (0, self._at, self._size)[whence])
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        wanted = max(0, min(len(buffer), self._size - self._at))
+        data = self._head[self._at : self._at + wanted]
+        if len(data) < wanted:
+            data += _bytes_at(self._file, self._at + len(data) + self._shift, wanted - len(data))
+        buffer[: len(data)] = data
+        self._at += len(data)
+        return len(data)
 
 
 def inspect(file: IO[bytes]) -> Container:
@@ -42,13 +68,14 @@ def _mp3(file: IO[bytes], start: int, size: int) -> Container:
     first = _bytes_at(file, start, 64)
     if b"Xing" in first or b"Info" in first:
         return Container(maybe_mp3=True)
-    guessed, stream = Container(counted=False, maybe_mp3=True), _bytes_at(file, start, 1 << 18)
-    if size - start > len(stream):
-        if len(_mp3_frames(stream)[0]) <= 1:  # a long one at one bit rate, not worth walking
-            return guessed
-        stream = _bytes_at(file, start, size - start)
-    bit_rates, end = _mp3_frames(stream)
-    if end > len(stream):
+    guessed = Container(counted=False, maybe_mp3=True)
+    bit_rates, end = _mp3_frames(_bytes_at(file, start, _AT_ONCE))
+    if size - start > _AT_ONCE and len(bit_rates) <= 1:  # at one bit rate it is not worth walking
+        return guessed
+    end += start
+    while (more := _mp3_frames(_bytes_at(file, end, _AT_ONCE)))[1]:
+        bit_rates, end = bit_rates + more[0], end + more[1]
+    if end > size:
         guessed = guessed._replace(damage="it ends within a frame")
     if len(bit_rates) <= 1:
         return guessed
@@ -56,9 +83,9 @@ def _mp3(file: IO[bytes], start: int, size: int) -> Container:
     side_info = {(8, True): 17, (8, False): 32, (0, True): 9, (0, False): 17}
     xing = header + bytes(side_info[first[1] & 8, first[3] >= 0xC0]) + b"Xing\0\0\0\1"
     xing = (xing + bit_rates.total().to_bytes(4, "big")).ljust(_mp3_frame_bytes(header), b"\0")
-    if len(stream) - end > 1 << 12 and not stream.startswith((b"TAG", b"APETAG"), end):
-        return guessed._replace(damage=f"its frames stop at byte {start + end:,} of {size:,}")
-    return guessed._replace(mended=io.BytesIO(xing + stream))
+    if size - end > 1 << 12 and not _bytes_at(file, end, 6).startswith((b"TAG", b"APETAG")):
+        return guessed._replace(damage=f"its frames stop at byte {end:,} of {size:,}")
+    return guessed._replace(mended=_Spliced(xing, file, start))
 
 
 def _mp3_frames(stream: bytes) -> tuple[Counter[int], int]:
@@ -105,22 +132,21 @@ def _sphere(head: bytes, size: int) -> Container:
 
 def _wav(file: IO[bytes], size: int) -> Container:
     at = 12
-    while len(header := _bytes_at(file, at, 8)) == 8:
+    for _ in range(MAX_CHUNKS):
+        if len(header := _bytes_at(file, at, 8)) < 8:
+            return Container("it ends within its header")
         at, declared = at + 8, int.from_bytes(header[4:], "little")
         if header.startswith(b"data"):
-            held = size - at
-            if (
-                not declared
-                and held
-                and int.from_bytes(_bytes_at(file, 4, 4), "little") + 8 != size
-            ):
-                rest = _bytes_at(file, at, held)
-                return Container(mended=io.BytesIO(_bytes_at(file, 0, at - 4) + b"\xff" * 4 + rest))
+            held, in_all = size - at, int.from_bytes(_bytes_at(file, 4, 4), "little") + 8
+            if not declared and held and in_all != size and at < _AT_ONCE:
+                return Container(
+                    mended=_Spliced(_bytes_at(file, 0, at - 4) + b"\xff" * 4, file, at)
+                )
             if declared <= held or any(declared in sizes for sizes in _UNKNOWN_SIZE):
                 return Container()
             return Container(_fewer(held, declared))
         at += declared + declared % 2
-    return Container("it ends within its header")
+    return Container(f"it has no samples in its first {MAX_CHUNKS:,} chunks")
 
 
 def _ogg_ends(file: IO[bytes], size: int) -> bool:

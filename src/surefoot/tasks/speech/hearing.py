@@ -1,6 +1,6 @@
 """How a recording reaches a model: its windows, and filterbank options. It needs no torch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -31,3 +31,13 @@ def windows_of(sound: Samples) -> Iterator[Samples]:
         yield sound[: cut * hop]
         sound = sound[cut * hop :]
     yield sound
+
+
+def windows_in(blocks: Iterable[Samples]) -> Iterator[Samples]:
+    """Those of the blocks joined, of which only one is held at a time."""
+    rest: list[Samples] = []
+    for block in blocks:
+        *whole, last = windows_of(np.concatenate([*rest, block]))
+        yield from whole
+        rest = [last]
+    yield from rest

@@ -27,12 +27,14 @@ class Pretrained(Recognizer):
         super().__init__(units, alignment)
         library = pretrained.library(f"The model {source}")
         with pretrained.loading(source, WAY_OUT):
-            config = library.AutoConfig.from_pretrained(source)
-            pretrained.set_dropout(config, dropout)
-            self.network, found = library.AutoModelForCTC.from_pretrained(
-                source, config=config, dtype=torch.float32, output_loading_info=True
+            self.network, found = pretrained.load(
+                library.AutoModelForCTC,
+                source,
+                config=pretrained.load_config(source, dropout),
+                dtype=torch.float32,
+                output_loading_info=True,
             )
-            self.extractor = library.AutoFeatureExtractor.from_pretrained(source)
+            self.extractor = pretrained.load(library.AutoFeatureExtractor, source)
         if self.extractor.sampling_rate != RATE:
             raise InputError(f"{source} does not take audio at {RATE:,} Hz. {WAY_OUT}")
         for name in found["missing_keys"]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 
 from surefoot.data.records import Record
@@ -20,7 +21,8 @@ from surefoot.tasks.speech.manifests import Manifests
 from surefoot.tasks.speech.presets import RATE
 from surefoot.tasks.vocab.files import SPACE
 
-_VERSION = 1  # raise it when any file would be read differently, to retire cached rows
+_LONGEST = audio.MAX_HELD / RATE
+_VERSION = 2  # raise it when any file would be read differently, to retire cached rows
 
 
 @dataclass(frozen=True)
@@ -55,14 +57,22 @@ class UtteranceReader:
         if all(cutter.tokens[n] == SPACE for n in tokens):
             message = f"No unit can write {text!r:.60}. Check options.units."
             raise BadExample("unknown-units", message)
-        sound = sound_of(record["clip"], self.run_commands)
+        sound = self._sound(record["clip"])
         samples = length_of(sound)
         self._filter(samples / RATE)
         refuse_unalignable(self.alignment, record["clip"], samples, tokens)
         fields = {"clip": record["clip"].pack(), "samples": samples, "text": text, "tokens": tokens}
         # By content, so that moving a corpus changes neither its dev slice nor its augmentation.
-        key = hashlib.sha256(sound.tobytes()).hexdigest() + text
+        key = hashlib.sha256(np.ascontiguousarray(sound).data).hexdigest() + text
         return Example(fields | {"unknown": json.dumps(unknown)}, samples / RATE, key)
+
+    def _sound(self, clip: Clip) -> Samples:
+        try:
+            return sound_of(clip, self.run_commands)
+        except BadExample as problem:  # one that the user filters out is no fault in the data
+            if problem.code == audio.TOO_LONG and (self.durations[1] or math.inf) <= _LONGEST:
+                raise BadExample(FILTERED, "It lasts longer than options.max_duration.") from None
+            raise
 
     def _filter(self, seconds: float) -> None:
         least, most = self.durations

@@ -1,6 +1,7 @@
 """A CTC model that was exported to ONNX. It needs no torch."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,9 @@ import numpy as np
 from surefoot.errors import BadExample, require
 from surefoot.tasks.graphs import Graph
 from surefoot.tasks.speech.alignment import Alignment
-from surefoot.tasks.speech.audio import Clip, Samples, read
+from surefoot.tasks.speech.audio import Clip, Samples, blocks
 from surefoot.tasks.speech.decoding import best_prefix, collapse
-from surefoot.tasks.speech.hearing import options, windows_of
+from surefoot.tasks.speech.hearing import options, windows_in
 from surefoot.tasks.speech.presets import RATE
 from surefoot.tasks.speech.spelling import Units
 
@@ -39,18 +40,18 @@ class ServedRecognizer:
             case {"audio": str() | os.PathLike() as path, **rest}:
                 where: Any = rest.get("start") or 0, rest.get("duration"), rest.get("channel")
                 clip = Clip(os.path.abspath(path), *where)
-                return {"audio": clip.source, "text": self._transcribe(read(clip, RATE))}
+                return {"audio": clip.source, "text": self._transcribe(blocks(clip, RATE))}
             case np.ndarray(ndim=1) if given.dtype.kind == "f":
-                return {"text": self._transcribe(given.astype(np.float32))}
+                return {"text": self._transcribe([given.astype(np.float32)])}
         raise BadExample(
             "wrong-type",
             f'An input is a path, a record with "audio", or an array of mono floats at {RATE:,} '
             f"Hz. This is {given!r:.60}.",
         )
 
-    def _transcribe(self, samples: Samples) -> str:
+    def _transcribe(self, sound: Iterable[Samples]) -> str:
         texts, blank = [], self.units.blank
-        for window in windows_of(samples):
+        for window in windows_in(sound):
             if not self.alignment.frames(len(window)):
                 continue
             if not np.isfinite(logits := self.logits(window)).all():

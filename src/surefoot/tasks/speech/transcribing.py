@@ -1,13 +1,15 @@
-"""Text for recordings of any length."""
+"""Text for recordings, in memory that does not grow with their length."""
+
+from collections.abc import Iterator
 
 import numpy as np
 
 from surefoot.cuts import runs
-from surefoot.tasks.speech.audio import Clip, Samples
+from surefoot.tasks.speech.audio import Clip, Samples, blocks, read_features
 from surefoot.tasks.speech.batches import Collator, pad
-from surefoot.tasks.speech.hearing import windows_of
+from surefoot.tasks.speech.hearing import windows_in
 from surefoot.tasks.speech.presets import RATE
-from surefoot.tasks.speech.reader import length_of, sound_of
+from surefoot.tasks.speech.reader import length_of
 from surefoot.tasks.speech.recognizer import Heard, Recognizer
 from surefoot.tensors import to_device
 
@@ -18,21 +20,33 @@ def transcribe(
     model: Recognizer, collator: Collator, clips: list[Clip], head: str, beam: int
 ) -> list[str]:
     texts: list[list[str]] = [[] for _ in clips]
-    held: list[tuple[int, Samples]] = []
-    for number, clip in enumerate(clips):
-        windows = windows_of(sound_of(clip, collator.run_commands))
-        held += [(number, one) for one in windows if model.alignment.frames(length_of(one))]
+    for held in _windows(model, clips, collator.run_commands):
         seconds = np.array([length_of(sound) / RATE for _, sound in held])
-        if held and (seconds.sum() >= _SECONDS_HELD or number == len(clips) - 1):
-            found: dict[int, str] = {}
-            for members in runs(seconds.argsort(kind="stable"), seconds, _SECONDS_IN_A_BATCH):
-                inputs = pad([collator.as_input(held[member][1]) for member in members])
-                heard = model(to_device(inputs, model.device))
-                found |= zip(members.tolist(), texts_of(model, heard, head, beam), strict=True)
-            for member, (owner, _) in enumerate(held):
-                texts[owner].append(found[member])
-            held = []
+        found: dict[int, str] = {}
+        for members in runs(seconds.argsort(kind="stable"), seconds, _SECONDS_IN_A_BATCH):
+            inputs = pad([collator.as_input(held[member][1]) for member in members])
+            heard = model(to_device(inputs, model.device))
+            found |= zip(members.tolist(), texts_of(model, heard, head, beam), strict=True)
+        for member, (owner, _) in enumerate(held):
+            texts[owner].append(found[member])
     return [" ".join(filter(None, parts)) for parts in texts]
+
+
+def _windows(
+    model: Recognizer, clips: list[Clip], run_commands: bool
+) -> Iterator[list[tuple[int, Samples]]]:
+    """As many at a time as are worth sorting by length, each with the number of its clip."""
+    held, samples = [], 0
+    for number, clip in enumerate(clips):
+        sound = [read_features(clip)] if clip.features else blocks(clip, RATE, 1, run_commands)
+        for window in windows_in(sound):
+            if model.alignment.frames(length := length_of(window)):
+                held.append((number, window))
+                if (samples := samples + length) >= _SECONDS_HELD * RATE:
+                    yield held
+                    held, samples = [], 0
+    if held:
+        yield held
 
 
 def texts_of(model: Recognizer, heard: Heard, head: str, beam: int) -> list[str]:
