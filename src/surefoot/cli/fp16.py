@@ -12,7 +12,7 @@ from surefoot.report import ranges
 app = typer.Typer(
     no_args_is_help=True,
     rich_markup_mode=None,
-    help="Find and cure fp16 overflow in a model of the transformers library.",
+    help="Find and cure fp16 overflow in a transformers model.",
 )
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face name, folder or run.")]
@@ -42,7 +42,10 @@ def repair(
     assignments: options.Set = None,
     as_json: options.Json = False,
 ) -> None:
-    """Write a T5 that computes the same within fp16's range. The status is 2 if that cannot be."""
+    """Write a T5 that computes the same within fp16's range.
+
+    The copy is for inference: `train` needs none. The status is 2 if there can be no such copy.
+    """
     from surefoot.fp16 import repairing, subjects
     from surefoot.training.config import parse_assignments
 

@@ -26,7 +26,10 @@ def diagnose(
     path: Annotated[Path, typer.Argument(metavar="PATH", help="A log, or a folder with one.")],
     as_json: options.Json = False,
 ) -> None:
-    """Say why a run failed: Surefoot's, or one of icefall, transformers, Lightning or spaCy."""
+    """Say from its log why a run failed, and what to do.
+
+    It reads the logs of Surefoot, icefall, transformers, Lightning and spaCy, and TensorBoard's.
+    """
     from surefoot.report import diagnosis
 
     result = diagnosis.diagnose(path)

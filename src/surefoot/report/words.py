@@ -153,8 +153,9 @@ def diagnosis(result: dict[str, Any]) -> str:
 def verdict(result: dict[str, Any]) -> str:
     lines = [
         f"{name}: {counted(split['examples'], 'usable row')} in {counted(split['files'], 'file')}, "
-        f"{split['units']:,.0f} {result['unit']}, {counted(len(split['labels']), 'label')}, "
-        f"{split['excluded']:,} left out"
+        f"{split['units']:,.0f} {result['unit']}, "
+        + f"{counted(len(split['labels']), 'label')}, " * bool(split["labels"])
+        + f"{split['excluded']:,} left out"
         for name, split in result["splits"].items()
     ]
     if labels := list(result["splits"]["train"]["labels"]):

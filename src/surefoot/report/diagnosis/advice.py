@@ -38,8 +38,9 @@ _IN_TOOL: dict[str, dict[Code, str]] = {
     "transformers": {
         "bad-examples": "logging_nan_inf_filter=False with logging_steps=1 shows their steps.",
         "forward-overflow": (
-            "Set bf16=True in place of fp16=True. For T5, `surefoot fp16 repair` makes a copy "
-            "that is safe in fp16."
+            "Set bf16=True in place of fp16=True. To stay in fp16, import the Trainer from "
+            "surefoot.integrations.transformers. For inference with T5, `surefoot fp16 repair` "
+            "makes a copy that is safe in fp16."
         ),
         "divergence": "Lower learning_rate, raise warmup_steps, and keep max_grad_norm at 1.",
         "nan-weights": "The Trainer logs a NaN loss as 0, unless logging_nan_inf_filter=False.",
