@@ -4,6 +4,7 @@ import ctypes
 import errno
 import gc
 import mmap
+import os
 import platform
 import sys
 import time
@@ -24,7 +25,14 @@ _SIGNS = (
     "Cannot allocate memory",
 )
 HEADROOM = 0.92  # for what is resident without being allocated, such as code
+_STATM = "/proc/self/statm"
+_CAN_LIMIT = sys.platform == "linux" and os.path.exists(_STATM)
+_HAS_GLIBC = _CAN_LIMIT and platform.libc_ver()[0] == "glibc"
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's names for them
+_SMALL, _USUAL = 1 << 20, 32 << 20
+
 _before_trim = 0  # gaps that were handed back can be filled again without any new allocation
+_mapping_apart = False
 
 
 def is_allocation_failure(error: BaseException) -> bool:
@@ -71,13 +79,13 @@ def patiently(work: Callable[[], T]) -> T:
 def trim() -> None:
     """Hand the heap's gaps back to the system."""
     global _before_trim
-    if platform.libc_ver()[0] == "glibc":
+    if _HAS_GLIBC:
         _before_trim = _resident_and_mapped()[0]
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def _resident_and_mapped() -> tuple[int, int]:
-    with open("/proc/self/statm", "rb", buffering=0) as file:
+    with open(_STATM, "rb", buffering=0) as file:
         pages = file.read().split()
     return int(pages[1]) * mmap.PAGESIZE, int(pages[5]) * mmap.PAGESIZE
 
@@ -88,7 +96,7 @@ def within(limit: int | None) -> Iterator[None]:
 
     That can be caught, and the kernel's kill cannot. Only Linux can do it.
     """
-    if limit is None or sys.platform != "linux":
+    if limit is None or not _CAN_LIMIT:
         yield
         return
     import resource
@@ -104,3 +112,34 @@ def within(limit: int | None) -> Iterator[None]:
     finally:
         if resource.getrlimit(resource.RLIMIT_DATA) == (cap, hard):  # or the work set its own
             resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
+
+
+@contextmanager
+def unfragmented(wanted: bool) -> Iterator[None]:
+    """Give each tensor its own mapping. That is slower, and only of use under a limit.
+
+    glibc puts tensors of up to 32 MB in its heap. A pass that fills the heap to the limit leaves
+    it full of gaps, which still count against the limit, and of which none holds a large tensor.
+    """
+    global _mapping_apart
+    if not wanted or not _HAS_GLIBC or _mapping_apart:
+        yield
+        return
+    mallopt, _mapping_apart = ctypes.CDLL(None).mallopt, True
+    mallopt(_MMAP_THRESHOLD, _SMALL)
+    try:
+        yield
+    finally:  # glibc no longer adapts them, so they go to where it would have ended
+        mallopt(_MMAP_THRESHOLD, _USUAL)
+        mallopt(_TRIM_THRESHOLD, 2 * _USUAL)
+        _mapping_apart = False
+
+
+def is_limited() -> bool:
+    """Whether `ulimit` or its like has capped this process's memory."""
+    if not _CAN_LIMIT:
+        return False
+    import resource
+
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS))
+    return any(limit != resource.RLIM_INFINITY for limit in limits)

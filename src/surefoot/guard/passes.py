@@ -73,6 +73,8 @@ class Runner:
         self.device = next((p.device for p in self.model.parameters()), torch.device("cpu"))
         self.precision = Precision(self.model, precision, self.device, rehearse)
         self.memory_limit = memory_limit if self.device.type == "cpu" else None
+        self._maps_apart = self.memory_limit is not None
+        """Not for a limit that is set later: the engine's workers have their heap tuned."""
         self.parameters: list[Tensor] = []
         """Those that are trained. The guard sets them at each step."""
         self.step_buffers: Buffers | None = None
@@ -121,7 +123,12 @@ class Runner:
     @contextmanager
     def passing(self) -> Iterator[None]:
         """What a pass runs under. DDP's own exchange is off: it would hang on a failed rank."""
-        with self._alone(), self.precision.both_ways(), allocation.within(self.memory_limit):
+        with (
+            self._alone(),
+            self.precision.both_ways(),
+            allocation.unfragmented(self._maps_apart),
+            allocation.within(self.memory_limit),
+        ):
             yield
 
     @contextmanager

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from surefoot import allocation
 from surefoot.errors import InputError, did_you_mean
 from surefoot.events import Event, Listener
 from surefoot.guard import gradients
@@ -17,7 +18,6 @@ from surefoot.guard.host import Host
 from surefoot.guard.precision import Precision
 from surefoot.guard.snapshots import OnDisk
 from surefoot.integrations.batches import Batch, Place
-from surefoot.integrations.heap import unfragmented
 from surefoot.parallel.group import Group
 
 _OF_THE_GUARD = "loss_scale rehearse memory_limit max_bad_fraction max_rollbacks on_event".split()
@@ -86,7 +86,8 @@ class HostedGuard(Guard):
         self._held = ExitStack()
         self._held.callback(self._kit.recovery.history.release)
         if self.group.device.type == "cpu":
-            self._held.enter_context(unfragmented(self._kit.runner.memory_limit is not None))
+            limited = self._kit.runner.memory_limit is not None or allocation.is_limited()
+            self._held.enter_context(allocation.unfragmented(limited))
 
     @property
     def bad_examples(self) -> dict[int | str, str]:
@@ -104,9 +105,9 @@ class HostedGuard(Guard):
     def add(self, batch: Batch) -> None:
         batch.number = len(self._attempt.parts) if self._attempt else 0
         batch.rank = self.group.rank if self.group.size > 1 else None
-        exchanges = self._exchanges()
+        exchanges = self.group.exchanges()
         self._accumulate(batch)
-        if self._exchanges() != exchanges:  # or it would hang when one rank ran a batch again
+        if self.group.exchanges() != exchanges:  # or it would hang when one rank ran a batch again
             raise refusal(
                 "a pass that waits for the other ranks",
                 "Look for SyncBatchNorm, a metric with dist_sync_on_step, or a gather beside the "
@@ -141,10 +142,6 @@ class HostedGuard(Guard):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self.reporter.bad_examples = dict(state["bad_examples"])
-
-    def _exchanges(self) -> int:
-        members: Any = self.group.members
-        return int(members._get_sequence_number_for_group()) if self.group.size > 1 else 0
 
     def _make_host(self, group: Group, listener: Listener | None) -> Host:
         self.reporter = _Reporter(group, listener)

@@ -55,6 +55,11 @@ class Group:
     def leads(self) -> bool:
         return self.rank == 0
 
+    def exchanges(self) -> int:
+        """How many a DDP model's ranks have begun, whoever's code began them."""
+        members: Any = self.members
+        return int(members._get_sequence_number_for_group()) if self.size > 1 else 0
+
     def follow_leader(self, tensors: Iterable[Tensor], leader: int = 0) -> None:
         """Overwrite the tensors with that rank's."""
         for tensor in tensors if self.size > 1 else ():
