@@ -54,6 +54,13 @@ class Stopped(SurefootError):
         return f"Stopped by {signal.Signals(self.number).name}. The same command goes on from here."
 
 
+def status_of(error: Exception) -> int:
+    """The system's refusal, such as a full disk, is no bug. Anything else that is not ours is."""
+    if isinstance(error, SurefootError):
+        return error.exit_status
+    return GaveUp.exit_status if isinstance(error, OSError) else 1
+
+
 def did_you_mean(name: str, choices: Iterable[str]) -> str:
     """A sentence that names the nearest choice, or all of them when none is near."""
     choices = sorted(choices)

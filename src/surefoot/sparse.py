@@ -36,6 +36,8 @@ def sum_rows(rows: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
 
 def coalesce(gradient: Tensor) -> Tensor:
     """`gradient.coalesce()`, without the work when its rows are already distinct and in order."""
+    if not gradient.is_sparse:  # the table is tied to a dense layer
+        gradient = gradient.to_sparse(1)
     if gradient.is_coalesced():
         return gradient
     if gradient.sparse_dim() != 1 or gradient.dim() != 2 or not gradient.is_cpu:

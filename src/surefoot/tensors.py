@@ -1,13 +1,16 @@
 """Devices, and nests of tensors."""
 
+import copy
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from surefoot.errors import InputError
+
+FP16_MAX = torch.finfo(torch.float16).max
 
 
 def pick_device(name: str, rank: int = 0) -> torch.device:
@@ -24,16 +27,27 @@ def pick_device(name: str, rank: int = 0) -> torch.device:
 
 
 def to_device(nest: Any, device: torch.device) -> Any:
-    """Move every tensor in tuples, lists and mappings."""
+    """Move every tensor in tuples, lists and mappings, which keep their type as on a CPU."""
     if device.type == "cpu":
         return nest
     if isinstance(nest, Tensor):
         return nest.to(device, non_blocking=True)
     if isinstance(nest, Mapping):
-        return {key: to_device(value, device) for key, value in nest.items()}
+        moved = copy.copy(nest) if isinstance(nest, MutableMapping) else {}
+        for key, value in nest.items():
+            moved[key] = to_device(value, device)
+        return moved
     if isinstance(nest, tuple | list):
         return getattr(nest, "_make", type(nest))(to_device(value, device) for value in nest)
     return nest
+
+
+def largest(values: Tensor) -> Tensor:
+    """The largest magnitude, in fp32, without the copy that `abs` would make."""
+    if not values.numel():
+        return torch.zeros((), device=values.device)
+    low, high = values.aminmax()
+    return torch.maximum(-low, high).float()
 
 
 def digest(state: Mapping[str, Tensor]) -> str:

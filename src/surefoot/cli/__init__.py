@@ -8,8 +8,9 @@ from typing import Annotated, NoReturn
 import typer
 
 from surefoot import __version__
+from surefoot.allocation import is_allocation_failure
 from surefoot.cli import ckpt, exporting, fp16, inference, looking, training, vocab
-from surefoot.errors import Stopped, SurefootError
+from surefoot.errors import GaveUp, Stopped, SurefootError, status_of
 from surefoot.files import to_json
 from surefoot.processes import HelperFailed, on_stop_signal
 
@@ -55,12 +56,19 @@ def main() -> None:
         with on_stop_signal(_stop):
             app(prog_name="surefoot")
     except SurefootError as error:
-        _fail(str(error), error.exit_status)
+        _fail(str(error), status_of(error))
     except HelperFailed as error:
-        _fail(f"{error}This is a bug, in Surefoot or in the task's code.", 1)
+        _fail(f"{error}This is a bug, in Surefoot or in the task's code.", status_of(error))
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
-        _fail(f"{place}{error.strerror or error}. Once that is mended, run the command again.", 3)
+        message = f"{place}{error.strerror or error}. Once that is mended, run the command again."
+        _fail(message, status_of(error))
+    except Exception as error:
+        if not is_allocation_failure(error):
+            raise
+        _fail(
+            "Memory ran out. Free some, or run the command where there is more.", GaveUp.exit_status
+        )
 
 
 def _stop(number: int) -> None:

@@ -1,12 +1,15 @@
 """`export`."""
 
+import shlex
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from typer import Argument, Option
 
 from surefoot.cli import options
+from surefoot.exports import Format
 from surefoot.files import to_json
+from surefoot.protocols import Dtype
 from surefoot.quantities import in_bytes
 
 _INSTALL = "To serve it: pip install -r {out}/requirements.txt {out}/*.whl"
@@ -20,12 +23,8 @@ _NEXT = {
 def export(
     run: Annotated[Path, Argument(metavar="RUN", help="A run, even in training, or a model.")],
     out: Annotated[Path, Option(metavar="DIR", help="A new folder.")],
-    format: Annotated[
-        Literal["safetensors", "onnx", "spacy", "ctranslate2"], Option(help="What will load it.")
-    ] = "safetensors",
-    dtype: Annotated[
-        Literal["fp32", "bf16", "fp16"], Option(help="Of the weights, for safetensors.")
-    ] = "fp32",
+    format: Annotated[Format, Option(help="What will load it.")] = "safetensors",
+    dtype: Annotated[Dtype, Option(help="Of the weights, for safetensors.")] = "fp32",
     as_json: options.Json = False,
 ) -> None:
     """Write a run's best model for use elsewhere."""
@@ -34,5 +33,5 @@ def export(
     result = exporting.export(run, out, format, dtype)
     step = "" if result["step"] is None else f" of step {result['step']:,}"
     lines = [f"Wrote {out}: the model{step} as {format}, {in_bytes(result['bytes'])}."]
-    lines += [_NEXT[format].format(out=out)] if format in _NEXT else []
+    lines += [_NEXT[format].format(out=shlex.quote(str(out)))] if format in _NEXT else []
     print(to_json(result) if as_json else "\n".join([*result["notes"], *lines]))

@@ -6,19 +6,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from surefoot.errors import InputError, did_you_mean, require
-from surefoot.exports import wheel
+from surefoot.exports import Format, wheel
 from surefoot.exports.written import Written
 from surefoot.files import creating, delete, read_versioned, size_of, writing_tensors
+from surefoot.layout import MODEL
+from surefoot.protocols import Dtype
+from surefoot.tasks.base import refuse_graph
 from surefoot.tasks.saved import ABOUT, FORMAT, SavedModel, damage_in, write_about
 
 _TRIES = 3
 _ONNX = {"onnx": "onnx", "onnxscript": "onnx", "onnxruntime": "onnx"}
 
 
-class Format(NamedTuple):
+class _Target(NamedTuple):
     writers: dict[str, str]
     """For each task that it takes, the module beside this one that writes it."""
     needs: dict[str, str]
@@ -27,20 +30,22 @@ class Format(NamedTuple):
 
 
 _IN_FP32 = "ONNX Runtime computes in fp32 on a CPU."
-_FORMATS = {
-    "onnx": Format({"tagging": "tagger", "speech": "recognizer"}, _ONNX, _IN_FP32),
-    "spacy": Format({"tagging": "pipeline"}, {"spacy": "spacy", **_ONNX}, _IN_FP32),
-    "ctranslate2": Format(
+_TARGETS = {
+    "onnx": _Target({"tagging": "tagger", "speech": "recognizer"}, _ONNX, _IN_FP32),
+    "spacy": _Target({"tagging": "pipeline"}, {"spacy": "spacy", **_ONNX}, _IN_FP32),
+    "ctranslate2": _Target(
         {"seq2seq": "translator"},
         {"ctranslate2": "ctranslate2"},
         "The converter's --quantization chooses the precision.",
     ),
 }
-FORMATS, DTYPES = ("safetensors", *_FORMATS), ("fp32", "bf16", "fp16")
 
 
 def export(path: Path, out: Path, format: str, dtype: str) -> dict[str, Any]:
-    for name, value, choices in ("format", format, FORMATS), ("dtype", dtype, DTYPES):
+    for name, value, choices in (
+        ("format", format, get_args(Format)),
+        ("dtype", dtype, get_args(Dtype)),
+    ):
         if value not in choices:
             raise InputError(f"{name} is {value!r}. {did_you_mean(str(value), choices)}")
     folder, about = _find(path)
@@ -52,7 +57,7 @@ def export(path: Path, out: Path, format: str, dtype: str) -> dict[str, Any]:
         if format == "safetensors":
             written = _convert(source, about, dtype, draft)
         else:
-            written = _write(source, about["task"], _FORMATS[format], draft)
+            written = _write(source, about["task"], _TARGETS[format], draft)
         step = (about.get("best") or about.get("exported") or {}).get("step")
         exported = {"format": format, "dtype": dtype, "step": step}
         write_about(draft, written.about | {"best": None, "exported": exported})
@@ -62,24 +67,23 @@ def export(path: Path, out: Path, format: str, dtype: str) -> dict[str, Any]:
 
 def _find(path: Path) -> tuple[Path, dict[str, Any]]:
     """A model's folder and description. No task's code is imported for it."""
-    for folder in path, path / "model":
+    for folder in path, path / MODEL:
         if (folder / ABOUT).exists():
-            about = read_versioned(folder / ABOUT, FORMAT)
-            if not {"task", "arguments", "spec"} <= about.keys():
-                raise InputError(f"{folder / ABOUT} is damaged. Restore it from a copy.")
-            return folder, about
+            match about := read_versioned(folder / ABOUT, FORMAT):
+                case {"task": str(), "arguments": dict(), "spec": dict()}:
+                    return folder, about
+            raise InputError(f"{folder / ABOUT} is damaged. Restore it from a copy.")
     saved = SavedModel.find(path)
     about = {"task": saved.recipe.name, "arguments": dict(saved.recipe.arguments)}
     return saved.folder, about | {"spec": saved.spec}
 
 
 def _refuse_mismatch(path: Path, about: dict[str, Any], format: str, dtype: str) -> None:
-    if "onnx" in about["spec"]:
-        raise InputError(f"{path} holds a graph, and no weights. Export the run that it came from.")
-    if not (chosen := _FORMATS.get(format)):
+    refuse_graph(path, about["spec"])
+    if not (chosen := _TARGETS.get(format)):
         return
     if (task := about["task"]) not in chosen.writers:
-        others = ["safetensors", *(name for name, one in _FORMATS.items() if task in one.writers)]
+        others = ["safetensors", *(name for name, one in _TARGETS.items() if task in one.writers)]
         raise InputError(
             f"The format {format} is for {' and '.join(chosen.writers)}, and the task of {path} "
             f"is {task}. Use --format {' or '.join(others)}."
@@ -134,7 +138,7 @@ def _is_repaired(source: Path) -> bool:
     return "fp16_repair" in json.loads((source / "config.json").read_bytes())
 
 
-def _write(source: Path, task: str, chosen: Format, draft: Path) -> Written:
+def _write(source: Path, task: str, chosen: _Target, draft: Path) -> Written:
     writer = import_module(f"surefoot.exports.{chosen.writers[task]}")
     saved = SavedModel.find(source)
     draft.mkdir()

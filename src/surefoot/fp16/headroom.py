@@ -7,7 +7,8 @@ from surefoot.errors import InputError
 from surefoot.fp16.samples import Inputs
 from surefoot.fp16.subjects import Subject
 from surefoot.guard.headroom import by_module
-from surefoot.tasks.seq2seq.rescaling import LARGEST, MARGIN
+from surefoot.tasks.seq2seq.rescaling import MARGIN
+from surefoot.tensors import FP16_MAX
 
 
 def audit(subject: Subject) -> dict[str, Any]:
@@ -35,6 +36,6 @@ def ranked(network: Any, inputs: list[Inputs]) -> list[dict[str, Any]]:
 def origins(modules: list[dict[str, Any]], margin: float) -> list[str]:
     """The innermost modules that make values with less headroom, and not only pass them on."""
     tight = [one for one in modules if one["headroom"] < margin]
-    made = [o["module"] for o in tight if o["place"] != "output" or o["input"] * margin <= LARGEST]
+    made = [o["module"] for o in tight if o["place"] != "output" or o["input"] * margin <= FP16_MAX]
     inner = [name for name in made if not any(other.startswith(f"{name}.") for other in made)]
     return inner or [one["module"] for one in tight[:1]]

@@ -10,7 +10,9 @@ import torch
 from surefoot.errors import InputError
 from surefoot.fp16 import samples
 from surefoot.fp16.samples import Inputs
+from surefoot.layout import MODEL
 from surefoot.tasks import pretrained
+from surefoot.tasks.base import refuse_graph
 from surefoot.tasks.saved import ABOUT, SavedModel
 from surefoot.tasks.vocab import tokenizer
 
@@ -37,11 +39,12 @@ def load(name: str, data: str | None, overrides: Mapping[str, Any]) -> Subject:
         raise InputError(
             f"There is no use for {odd[0]}. Set options.{', options.'.join(_OPTIONS)}."
         )
-    ours = any((Path(name) / part / ABOUT).is_file() for part in ("", "model"))
+    ours = any((Path(name) / part / ABOUT).is_file() for part in ("", MODEL))
     saved = SavedModel.find(Path(name)) if ours else None
     source, options = str(saved.folder) if saved else name, dict(given)
     if saved:
-        options = {k: v for k, v in saved.recipe.arguments.items() if k in _OPTIONS} | given
+        refuse_graph(Path(name), saved.spec)
+        options = {k: v for k in _OPTIONS if (v := saved.recipe.arguments.get(k))} | given
     network = network_of(source)
     try:
         cutter = tokenizer.load(source)
@@ -61,5 +64,7 @@ def network_of(source: str) -> Any:
         named = (getattr(transformers, name, None) for name in config.architectures or ())
         mapping = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
         kind = next(filter(None, named), mapping.get(type(config), transformers.AutoModel))
-        network = kind.from_pretrained(source, dtype=torch.float32, attn_implementation="eager")
+        network = kind.from_pretrained(
+            source, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False
+        )
     return network.eval().requires_grad_(False)

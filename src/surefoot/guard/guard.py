@@ -23,6 +23,7 @@ from surefoot.guard.step import Outcome, Step
 from surefoot.guard.updates import Updater
 from surefoot.parallel.gradients import Exchange
 from surefoot.parallel.group import Group
+from surefoot.protocols import Dtype
 from surefoot.quantities import as_bytes
 from surefoot.sparse import tables_of
 
@@ -44,7 +45,7 @@ class Guard:
         optimizer: Any,
         *,
         scheduler: Any = None,
-        precision: Literal["fp32", "bf16", "fp16"] = "fp32",
+        precision: Dtype = "fp32",
         clip_norm: float | None = None,
         loss_scale: Literal["backoff", "logmax"] | float | LossScale = "backoff",
         rehearse: bool = True,

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from surefoot.guard.tracing import watching
+from surefoot.tensors import FP16_MAX, largest
 
-_LARGEST = torch.finfo(torch.float16).max
 _MASKS_FROM = 1e9  # attention masks are this large on purpose
 
 
@@ -22,13 +22,12 @@ def by_module(model: nn.Module, run: Callable[[], object]) -> list[dict[str, Any
         found[module, place] = max(found.get((module, place), 0), reading.peak)
     for name, parameter in model.named_parameters():
         key = name.rpartition(".")[0], "weights"
-        ends = parameter.detach().aminmax() if parameter.numel() else ()  # abs would copy it
-        found[key] = max([found.get(key, 0), *(abs(float(end)) for end in ends)])
+        found[key] = max(found.get(key, 0), float(largest(parameter.detach())))
     modules = []
     for module in dict.fromkeys(module for module, _ in found if module):
         peaks = {one: found.get((module, one), 0) for one in ("output", "inside", "weights")}
         where = max(peaks, key=peaks.__getitem__)
         peak, taken = peaks[where], found.get((module, "input"), 0)
-        about = {"headroom": _LARGEST / peak if peak else math.inf, "place": where, "input": taken}
+        about = {"headroom": FP16_MAX / peak if peak else math.inf, "place": where, "input": taken}
         modules.append({"module": module, "peak": peak, **about})
     return sorted(modules, key=lambda one: (one["headroom"], -one["module"].count(".")))

@@ -14,6 +14,8 @@ from torch import Tensor, nn
 
 from surefoot import allocation
 from surefoot.errors import require
+from surefoot.files import read_versioned
+from surefoot.guard.equipment import FORMAT
 from surefoot.guard.examples import Members
 from surefoot.guard.step import Outcome
 from surefoot.integrations.batches import Batch, summed, usual_weight
@@ -136,7 +138,7 @@ class Trainer(transformers.Trainer):
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         super()._load_optimizer_and_scheduler(checkpoint)
         if checkpoint and (path := Path(checkpoint, _STATE)).exists():
-            self._resumed = json.loads(path.read_text())
+            self._resumed = read_versioned(path, FORMAT)
 
     def _begin(self, loader: Any) -> None:
         """The model and the optimizer are ready, and have been resumed."""

@@ -12,6 +12,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from surefoot import tensors
 from surefoot.allocation import patiently
 from surefoot.parallel import wire
 from surefoot.parallel.group import Group
@@ -123,7 +124,7 @@ class Exchange:
         about: list[float | Tensor] = [0.0] * (2 * self.group.size)
         about[self.group.rank] = len(values)
         if self._narrow:
-            about[self.group.size + self.group.rank] = wire.unit_for(wire.largest(values))
+            about[self.group.size + self.group.rank] = wire.unit_for(tensors.largest(values))
         return about
 
     def share_rows(self, rows: Tensor, values: Tensor, about: Tensor) -> tuple[Tensor, Tensor]:
@@ -168,7 +169,7 @@ class Exchange:
             flat = allocate(lambda: torch.cat([piece.reshape(-1) for piece in pieces]))
         views = flat.split([piece.numel() for piece in pieces])
         flat[: sum(map(Tensor.numel, bucket))].mul_(self._factor)
-        largest = wire.largest(flat) if self._narrow else None
+        largest = tensors.largest(flat) if self._narrow else None
         wait = self.group.begin(flat) if largest is None else self.group.begin(largest, True)
         self._sent.append(sent := _Sent(flat, wait, largest))
         self._used |= used
@@ -200,8 +201,7 @@ class Exchange:
     def _rows(self, table: Tensor) -> tuple[Tensor, Tensor]:
         if table.grad is None:
             return table.new_empty(0, dtype=torch.int64), table.new_empty(0, table.shape[1])
-        # It is dense if the table is tied to a dense layer.
-        gradient = coalesce(table.grad if table.grad.is_sparse else table.grad.to_sparse(1))
+        gradient = coalesce(table.grad)
         return gradient.indices()[0], gradient.values() * self._factor
 
     def _header(self, scalars: Sequence[float | Tensor]) -> Tensor:

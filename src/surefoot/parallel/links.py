@@ -62,8 +62,7 @@ class Link:
 def dial(meeting: Meeting, rank: int) -> Link:
     with talking():
         number = meeting.store.add(f"calls/{rank}", 1)
-    # The one who is called may be starting up or busy, and the watch knows if it has gone.
-    with talking():
+        # The one who is called may be starting up or busy, and the watch knows if it has gone.
         meeting.store.wait([f"calls/{rank}/{number}/answered"])
     return Link(PrefixStore(f"calls/{rank}/{number}", meeting.store), False, meeting.timeout)
 

@@ -21,13 +21,6 @@ def dtype_of(name: str) -> torch.dtype:
     return dtype
 
 
-def largest(values: Tensor) -> Tensor:
-    if not values.numel():
-        return torch.zeros((), device=values.device)
-    low, high = values.aminmax()
-    return torch.maximum(-low, high).float()
-
-
 def unit_for(largest: Tensor, summands: int = 1) -> Tensor:
     """The power of two to count in, so that a sum of values up to `largest` fits in fp16.
 

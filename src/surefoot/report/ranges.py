@@ -1,5 +1,6 @@
 """What `fp16 audit` and `fp16 repair` found, as people read it."""
 
+import shlex
 from typing import Any
 
 from surefoot.errors import listed
@@ -25,7 +26,7 @@ def audit(result: dict[str, Any]) -> str:
     lines.append(f"\n{_VERDICTS[result['verdict']]}: {_peak(result)}.")
     if result["keep_in_fp32"]:
         lines.append(f"Large values begin in: {listed(result['keep_in_fp32'])}.")
-        lines.append(f"Next: surefoot fp16 repair {result['model']} --out DIR")
+        lines.append(f"Next: surefoot fp16 repair {shlex.quote(result['model'])} --out DIR")
     return "\n".join([*lines, *result["notes"]])
 
 

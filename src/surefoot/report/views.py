@@ -3,15 +3,16 @@
 from pathlib import Path
 
 from surefoot.events import Event, Listener, notice
+from surefoot.layout import REPORT, TENSORBOARD
 
 
 def with_files(display: Listener, run: Path, tensorboard: bool) -> Listener:
     """A listener that passes each event to `display`, and keeps the files in `run` up to date."""
-    views: dict[str, Listener] = {"report.html": lambda entry: _report(run, entry)}
+    views: dict[str, Listener] = {REPORT: lambda entry: _report(run, entry)}
     if tensorboard:
         from surefoot.report.board import Board
 
-        views["tensorboard/"] = Board(run / "tensorboard")
+        views[f"{TENSORBOARD}/"] = Board(run / TENSORBOARD)
     told: set[str] = set()
 
     def attempt(name: str, write: Listener, entry: Event) -> None:
@@ -31,7 +32,7 @@ def with_files(display: Listener, run: Path, tensorboard: bool) -> Listener:
 
 
 def _report(run: Path, entry: Event) -> None:
-    lacking = entry.get("code") == "already-finished" and not (run / "report.html").exists()
+    lacking = entry.get("code") == "already-finished" and not (run / REPORT).exists()
     if entry["kind"] == "end" or lacking:
         from surefoot.report import page
 

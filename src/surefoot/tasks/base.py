@@ -228,6 +228,12 @@ def lower_is_better(task: Task) -> bool:
     return task.metric == "loss" if task.lower_is_better is None else task.lower_is_better
 
 
+def refuse_graph(path: Path, spec: Spec) -> None:
+    """For whatever needs a model's weights, which an ONNX export does not have."""
+    if "onnx" in spec:
+        raise InputError(f"{path} holds a graph, and no weights. Name the run that it came from.")
+
+
 def all_scores(task: Task, counts: Mapping[str, float]) -> dict[str, Any]:
     """The task's scores, with the two that every task has."""
     loss = counts["loss"] / counts["weight"] if counts.get("weight") else float("nan")

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NoReturn
 
-from surefoot.errors import GaveUp, InputError, Stopped
+from surefoot.errors import GaveUp, InputError, Stopped, status_of
 from surefoot.parallel.group import Disconnected
 from surefoot.parallel.meeting import Meeting
 from surefoot.parallel.places import Place
@@ -61,9 +61,7 @@ def who(place: Place) -> str:
 def verdict_on(error: Exception) -> Verdict:
     if isinstance(error, HelperLost):
         return Verdict(error.exit_status, error.cause, lost=True)
-    return Verdict(
-        getattr(error, "exit_status", 3 if isinstance(error, OSError) else 1), str(error)
-    )
+    return Verdict(status_of(error), str(error))
 
 
 def _pass_on(place: Place, verdict: Verdict) -> None:

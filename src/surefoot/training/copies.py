@@ -11,9 +11,10 @@ from torch import nn
 from surefoot.errors import InputError
 from surefoot.events import Event, notice
 from surefoot.files import delete, publish
+from surefoot.layout import RECORD
 from surefoot.parallel.group import Group
 from surefoot.tasks.saved import SavedModel
-from surefoot.training.folder import RECORD, RunFolder
+from surefoot.training.folder import RunFolder
 from surefoot.training.job import Job
 
 _INCOMING = ".incoming"
@@ -59,7 +60,7 @@ def _send(group: Group, source: int, root: Path, parts: list[Path], into: Path |
     """Files and folders below the `root` of one rank, a file at a time."""
     sends = group.rank == source
     found = [p for part in parts if sends for p in (root / part, *(root / part).rglob("*"))]
-    files = {str(p.relative_to(root)): p.stat().st_size for p in found if p.is_file()}
+    files = {p.relative_to(root).as_posix(): p.stat().st_size for p in found if p.is_file()}
     if into:
         delete(into)
     for name, size in group.gather(files)[source].items():

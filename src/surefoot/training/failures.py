@@ -9,6 +9,7 @@ import torch
 from surefoot.checkpoints.contents import Contents
 from surefoot.checkpoints.store import Store
 from surefoot.events import Event, Listener, incident
+from surefoot.layout import FAILURES
 from surefoot.tasks.base import Moment, Spec
 from surefoot.training.job import Job
 from surefoot.training.step import Learner, Rows
@@ -18,7 +19,7 @@ _MOST_CURED = 8
 
 
 def store_of(run: Path) -> Store:
-    return Store(run / "failures")
+    return Store(run / FAILURES)
 
 
 class Failures:

@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from surefoot import layout
 from surefoot.checkpoints.store import DAMAGED, Store
 from surefoot.data.corpus import Problem
 from surefoot.errors import InputError
@@ -18,19 +19,18 @@ from surefoot.training.job import BUDGETS
 from surefoot.training.settings import Settings, nest
 
 FORMAT = 1
-RECORD = "run.json"
 # In the order that `--fresh` moves them: what a kill halfway leaves can still be resumed.
 _CONTENTS = (
-    "summary.json",
-    "report.html",
-    "tensorboard",
-    "failures",
-    "model",
-    "checkpoints",
-    "quarantine.jsonl",
-    "events.jsonl",
-    "config.yaml",
-    RECORD,
+    layout.SUMMARY,
+    layout.REPORT,
+    layout.TENSORBOARD,
+    layout.FAILURES,
+    layout.MODEL,
+    layout.CHECKPOINTS,
+    layout.QUARANTINE,
+    layout.EVENTS,
+    layout.CONFIG,
+    layout.RECORD,
 )
 # Data may move, and is compared by content. Every setting that is not here is fixed for a run.
 MAY_CHANGE = (
@@ -55,9 +55,9 @@ MAY_CHANGE = (
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.store = Store(path / "checkpoints")
-        self.model, self.events = path / "model", path / "events.jsonl"
-        self._summary, self.quarantine = path / "summary.json", path / "quarantine.jsonl"
+        self.store = Store(path / layout.CHECKPOINTS)
+        self.model, self.events = path / layout.MODEL, path / layout.EVENTS
+        self._summary, self.quarantine = path / layout.SUMMARY, path / layout.QUARANTINE
 
     def check_usable(self) -> None:
         """Refuse a place where a run would write over something else."""
@@ -65,7 +65,7 @@ class RunFolder:
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise InputError(f"{nearest} is not a folder that can be written. Give another --out.")
         foreign = [name for name in _CONTENTS if (self.path / name).exists()]
-        if foreign and RECORD not in foreign:
+        if foreign and layout.RECORD not in foreign:
             raise InputError(
                 f"{self.path} is not a Surefoot run, and has its own {foreign[0]}. "
                 "Give another --out."
@@ -81,7 +81,9 @@ class RunFolder:
                 got_in = True
                 yield
         finally:
-            if got_in and created and not (self.path / RECORD).exists():  # refused: leave no trace
+            if (
+                got_in and created and not (self.path / layout.RECORD).exists()
+            ):  # refused: leave no trace
                 (self.path / LOCK).unlink(missing_ok=True)
                 for folder in itertools.takewhile(lambda f: not any(f.iterdir()), created):
                     folder.rmdir()
@@ -89,7 +91,7 @@ class RunFolder:
     def record(self) -> dict[str, Any] | None:
         """How the run was started, or None if it has trained nothing that could be spoiled."""
         if self.store.saved() or self.store.matching(DAMAGED):
-            return read_versioned(self.path / RECORD, FORMAT)
+            return read_versioned(self.path / layout.RECORD, FORMAT)
         if self.model.exists():
             raise InputError(
                 f"{self.path} has a model but no checkpoint to go on from. "
@@ -112,7 +114,7 @@ class RunFolder:
         `found` are the rows that had failed in the model by the checkpoint that it starts from.
         """
         self._summary.unlink(missing_ok=True)
-        (self.path / "report.html").unlink(missing_ok=True)
+        (self.path / layout.REPORT).unlink(missing_ok=True)
         values = {k: v for k, v in settings.flat().items() if not k.startswith(MAY_CHANGE)}
         earlier = self.record()
         chosen = earlier["chosen"] if earlier else sorted(given.chosen().keys() & values.keys())
@@ -123,8 +125,8 @@ class RunFolder:
         }
         if vocabulary := inputs.splits["train"].vocabulary:
             record["vocabulary"] = vocabulary
-        write_json(self.path / RECORD, {"format": FORMAT, **record})
-        with replacing(self.path / "config.yaml") as file:
+        write_json(self.path / layout.RECORD, {"format": FORMAT, **record})
+        with replacing(self.path / layout.CONFIG) as file:
             yaml.safe_dump(_portable(settings, given), file, sort_keys=False, allow_unicode=True)
         self._write_quarantine(itertools.chain(inputs.problems(), found))
 
@@ -136,7 +138,7 @@ class RunFolder:
         present = [name for name in _CONTENTS if (self.path / name).exists()]
         if not present:
             return None
-        places = (self.path / "old" / str(number) for number in itertools.count(1))
+        places = (self.path / layout.SET_ASIDE / str(number) for number in itertools.count(1))
         aside = next(place for place in places if not place.exists())
         aside.mkdir(parents=True)
         for name in present:

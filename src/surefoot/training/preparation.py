@@ -18,6 +18,7 @@ from surefoot.data.rows import sizes
 from surefoot.errors import InputError
 from surefoot.events import Event, Listener
 from surefoot.guard.cutting import Cut
+from surefoot.layout import CHECKPOINTS, MODEL
 from surefoot.parallel.group import Group
 from surefoot.tasks.base import Spec
 from surefoot.tasks.saved import SavedModel
@@ -46,7 +47,7 @@ def set_up(device: str, rank: int) -> torch.device:
 
 
 def prepare(job: Job, group: Group, emit: Listener, kind: type[Learner] = Learner) -> Prepared:
-    store, step = Store(job.folder / "checkpoints"), job.resume_from
+    store, step = Store(job.folder / CHECKPOINTS), job.resume_from
     spec, model, remarks = _build(job, store, group)
     task, dtype = job.settings.recipe.create(), job.settings.precision.dtype
     spec, notices = task.adapt(model.to(group.device), spec, job.train, dtype)
@@ -61,7 +62,7 @@ def prepare(job: Job, group: Group, emit: Listener, kind: type[Learner] = Learne
             del learner.left_out()[row]
     learner.begin()
     fit_to_machine(job, learner)
-    best_model = SavedModel(job.folder / "model", job.settings.recipe, spec)
+    best_model = SavedModel(job.folder / MODEL, job.settings.recipe, spec)
     saver = Saver(job, learner, state, best_model, emit)
     return Prepared(learner, state, saver, remarks + notices + saver.check_room())
 
@@ -85,9 +86,9 @@ def rebuild(job: Job, spec: Spec) -> nn.Module:
     try:
         return task.build(spec).train()
     except InputError:  # the pretrained model is gone, but the run's own has the same shape
-        if not (job.folder / "model").exists():
+        if not (job.folder / MODEL).exists():
             raise
-        return task.load(spec, job.folder / "model").train()
+        return task.load(spec, job.folder / MODEL).train()
 
 
 def _build(job: Job, store: Store, group: Group) -> tuple[Spec, nn.Module, list[Event]]:

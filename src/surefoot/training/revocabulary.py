@@ -11,12 +11,13 @@ from surefoot.checkpoints.contents import Contents
 from surefoot.checkpoints.store import Saved, Store
 from surefoot.errors import InputError
 from surefoot.files import creating, read_versioned, write_json
+from surefoot.layout import CHECKPOINTS, CONFIG, MODEL, RECORD
 from surefoot.tasks.registry import Recipe, trusted
 from surefoot.tasks.saved import SavedModel
 from surefoot.tasks.vocab.remap import Remap
 from surefoot.training.config import read_settings
-from surefoot.training.folder import FORMAT, RECORD
-from surefoot.training.survey import MODEL, Own, survey
+from surefoot.training.folder import FORMAT
+from surefoot.training.survey import Own, survey
 
 
 def update(path: Path, file: Path, mode: str, out: Path, task: str | None) -> dict[str, Any]:
@@ -51,7 +52,7 @@ def _run(run: Path, saved: Saved, file: Path, mode: str, task: str | None, out: 
         best.refuse_damage()
         remap = _model(best, file, mode, out / MODEL)
     else:
-        recipe = read_settings(run / "config.yaml", {}).recipe
+        recipe = read_settings(run / CONFIG, {}).recipe
         made = Recipe(trusted(recipe.name, task, run), recipe.arguments).create()
         remap = made.change_vocabulary(made.build(parts["spec"]), parts["spec"], file, mode)
     parts["spec"] = remap.spec
@@ -62,10 +63,10 @@ def _run(run: Path, saved: Saved, file: Path, mode: str, task: str | None, out: 
     # Losses and scores were those of other tokens.
     parts["state"] |= {"best": None, "without_gain": 0, "evaluation_due": True}
     weights = saved.manifest.weights if saved.manifest else []
-    Store(out / "checkpoints").save(Contents.of(saved.step, parts, weights))
+    Store(out / CHECKPOINTS).save(Contents.of(saved.step, parts, weights))
     record = read_versioned(run / RECORD, FORMAT)
     write_json(out / RECORD, record | {"vocabulary": remap.spec["vocabulary"]})
-    shutil.copyfile(run / "config.yaml", out / "config.yaml")
+    shutil.copyfile(run / CONFIG, out / CONFIG)
     return remap
 
 

@@ -40,7 +40,7 @@ class Schedule:
         )
 
     def factor(self, before: Spent, after: Spent) -> float:
-        """The share of the peak rate for one step. It is taken mid-step, so no step has rate 0."""
+        """The share of the peak rate for one step. It is taken mid-step, where that is known."""
         if self.shape == "eden":
             steps, epochs, warmup = self.eden
             decay = (1 + (before.steps / steps) ** 2) * (1 + (int(before.epochs) / epochs) ** 2)
@@ -49,7 +49,8 @@ class Schedule:
         if progress < self.warmup:
             return self.first + (1 - self.first) * progress / self.warmup
         if self.shape == "inverse-sqrt":  # it falls from where a warm-up would end, and not to 0
-            return min(1, math.sqrt((self.warmup or _WITHOUT_WARMUP) / progress))
+            knee = self.warmup or _WITHOUT_WARMUP
+            return math.sqrt(knee / max(knee, progress))
         decayed = (progress - self.warmup) / (1 - self.warmup)
         shapes = {"linear": 1 - decayed, "cosine": (1 + math.cos(math.pi * decayed)) / 2}
         return shapes.get(self.shape, 1.0)

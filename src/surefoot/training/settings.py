@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
 from surefoot.parallel.places import split_address
+from surefoot.protocols import Dtype
 from surefoot.quantities import as_bytes, as_seconds
 from surefoot.tasks.registry import Recipe
 
@@ -132,7 +133,7 @@ class Optim(Section):
 
 
 class Precision(Section):
-    dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
+    dtype: Dtype = "fp32"
     """Of the arithmetic. Weights, losses and evaluation stay in fp32."""
     rehearse: bool = True
     """On a CPU, round as a GPU would and compute in fp32. Otherwise use the CPU's own autocast."""

@@ -11,9 +11,10 @@ from surefoot import foreign
 from surefoot.checkpoints.inventory import Checkpoint, Folder, series
 from surefoot.checkpoints.keeping import by_score
 from surefoot.errors import InputError
+from surefoot.layout import MODEL
 from surefoot.tasks.base import WEIGHTS, Spec
 from surefoot.tasks.saved import ABOUT
-from surefoot.training.survey import MODEL, ModelAlone, Own, survey
+from surefoot.training.survey import ModelAlone, Own, survey
 
 if TYPE_CHECKING:
     from torch import Tensor

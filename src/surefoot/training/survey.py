@@ -4,27 +4,25 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from surefoot import foreign
+from surefoot import foreign, layout
 from surefoot.checkpoints import manifests
 from surefoot.checkpoints.inventory import Checkpoint, File, Folder, Role, walk
 from surefoot.checkpoints.lazy import Weights
 from surefoot.checkpoints.retention import ranked
 from surefoot.checkpoints.store import DAMAGED, LEFTOVER, Saved, Store
 from surefoot.errors import InputError
-from surefoot.files import LOCK, locked
-from surefoot.tasks.base import WEIGHTS
-from surefoot.tasks.saved import ABOUT, damage_in
-from surefoot.training.folder import RECORD
+from surefoot.files import LOCK, locked, read_versioned
+from surefoot.layout import MODEL, RECORD
+from surefoot.tasks.base import WEIGHTS, refuse_graph
+from surefoot.tasks.saved import ABOUT, FORMAT, damage_in
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-MODEL = "model"
-_TRIES = 5
 _PARTS = {
     "model": "weights",
     "average": "running average of the weights",
@@ -37,25 +35,25 @@ _PARTS = {
 }
 _OF_A_RUN = {
     RECORD: ("fixed settings and the data's checksums", True),
-    "config.yaml": ("settings", True),
-    "events.jsonl": ("log of events", False),
-    "quarantine.jsonl": ("rows left out", False),
-    "summary.json": ("outcome", False),
-    "report.html": ("report", False),
+    layout.CONFIG: ("settings", True),
+    layout.EVENTS: ("log of events", False),
+    layout.QUARANTINE: ("rows left out", False),
+    layout.SUMMARY: ("outcome", False),
+    layout.REPORT: ("report", False),
     LOCK: ("keeps a second run out", False),
 }
 _FOLDERS_OF_A_RUN = {
-    "failures": "a batch kept for replay",
-    "tensorboard": "for TensorBoard",
-    "old": "an earlier run, set aside",
+    layout.FAILURES: "a batch kept for replay",
+    layout.TENSORBOARD: "for TensorBoard",
+    layout.SET_ASIDE: "an earlier run, set aside",
 }
 
 
 def survey(path: Path) -> Own | ModelAlone | None:
     if (path / ABOUT).is_file():
         return ModelAlone(path)
-    if (path / RECORD).is_file() and (path / "config.yaml").is_file():
-        return Own(path, Store(path / "checkpoints"))
+    if (path / RECORD).is_file() and (path / layout.CONFIG).is_file():
+        return Own(path, Store(path / layout.CHECKPOINTS))
     if (store := Store(path)).saved() or store.matching(DAMAGED) or store.matching(LEFTOVER):
         return Own(path, store)
     parent = Store(path.absolute().parent)
@@ -82,10 +80,7 @@ class Own(Folder):
         return self.run / MODEL if self.run and (self.run / MODEL / ABOUT).is_file() else None
 
     def checkpoints(self) -> list[Checkpoint]:
-        for _ in range(_TRIES):
-            with suppress(FileNotFoundError):  # its run has pruned one meanwhile
-                return self._checkpoints()
-        return self._checkpoints()
+        return layout.despite_pruning(self._checkpoints)
 
     def _checkpoints(self) -> list[Checkpoint]:
         saved = [self._only] if self._only else self._store.saved()
@@ -193,8 +188,7 @@ class ModelAlone(Folder):
         return list(damage_in(self.root))
 
     def weights(self, checkpoint: Checkpoint) -> Mapping[str, Tensor]:
-        if (self.root / "model.onnx").exists():
-            raise InputError(f"{self.root} holds a graph, and no weights. Name the run it is from.")
+        refuse_graph(self.root, read_versioned(self.root / ABOUT, FORMAT).get("spec", {}))
         return foreign.read_weights(self.root / WEIGHTS)
 
 

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from surefoot.errors import InputError, listed
 from surefoot.events import Event, notice
 from surefoot.files import read_versioned
-from surefoot.tasks.base import Spec, Task
+from surefoot.layout import MODEL
+from surefoot.tasks.base import Spec, Task, refuse_graph
 from surefoot.tasks.saved import ABOUT, FORMAT, SavedModel
 from surefoot.training.settings import Settings
 from surefoot.training.sources import matching, model_folder_of, one_source
@@ -38,8 +39,8 @@ def build(settings: Settings, spec: Spec) -> tuple[Spec, nn.Module, list[Event]]
     earlier = earlier_model(settings)
     weights: Mapping[str, Tensor]
     old: Spec | None
-    is_model = earlier and earlier.folder in (path, path / "model")
-    if earlier and is_model and "onnx" not in earlier.spec:  # only the task knows its files
+    if earlier and earlier.folder in (path, path / MODEL):  # only the task knows its files
+        refuse_graph(path, earlier.spec)
         earlier.refuse_damage()
         weights, old = earlier.load().state_dict(), earlier.spec
     else:

@@ -1,11 +1,13 @@
 """A Surefoot run as a `Log`. Its guard has named causes by experiment, so they are certain."""
 
+import re
 from collections import Counter
 from pathlib import Path
 
 from surefoot.events import Event
 from surefoot.files import is_locked
 from surefoot.foreign.logs.series import Code, Line, Log, numbers
+from surefoot.layout import EVENTS
 from surefoot.report import stored
 
 _BYTES_OF_CURVES, _ALWAYS_READ = 4_000_000, 100  # a longer log is thinned, to bound the memory
@@ -19,18 +21,20 @@ _INCIDENTS: dict[str, Code] = {
     "worker-lost": "killed",
     "worker-replaced": "killed",
 }
-# Words of a message that say more than its code, or that say why the run gave up.
+# Words of a message that say more than its code, or that say why the run gave up. "memory" alone
+# will not do: advice has it too, and so may a path or a traceback.
 _WORDS: dict[str, Code] = {
     "the weights of": "nan-weights",
     "has diverged": "divergence",
     "is wrong as a whole": "bad-examples",
-    "memory": "out-of-memory",
+    "(ran|runs) out of memory|Memory runs out|not enough memory|not fit in memory": "out-of-memory",
+    "memory was near|The memory limit is|micro-batches have not helped": "out-of-memory",
 }
 
 
 def events_in(path: Path) -> Path | None:
-    events = path / "events.jsonl" if path.is_dir() else path
-    return events if events.name == "events.jsonl" and events.is_file() else None
+    events = path / EVENTS if path.is_dir() else path
+    return events if events.name == EVENTS and events.is_file() else None
 
 
 def read(path: Path) -> Log:
@@ -58,9 +62,13 @@ def _take(log: Log, entry: Event, line: Line) -> None:
         log.add(numbers(scores), entry["step"], line)
     elif entry["kind"] == "end" and (error := entry["summary"].get("error")):
         log.ending = error
-        if code := next((code for words, code in _WORDS.items() if words in error), None):
+        if code := _named_in(error):
             log.note(code, "certain", line._replace(text=error))
     elif code := _INCIDENTS.get(entry.get("code", "")):
         if code in ("divergence", "killed"):
-            code = next((c for words, c in _WORDS.items() if words in line.text), code)
+            code = _named_in(line.text) or code
         log.note(code, "certain", line, entry.get("module"))
+
+
+def _named_in(message: str) -> Code | None:
+    return next((code for words, code in _WORDS.items() if re.search(words, message)), None)

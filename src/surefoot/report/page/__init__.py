@@ -9,6 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from surefoot.errors import InputError
 from surefoot.files import replacing
+from surefoot.layout import EVENTS, QUARANTINE, REPORT
 from surefoot.report import stored, words
 from surefoot.report.page import charts, resources
 from surefoot.report.page.digest import Digest
@@ -27,11 +28,11 @@ _OF_THEIR_OWN = {
 
 
 def write(run: Path, out: Path | None = None) -> dict[str, Any]:
-    log, out = run / "events.jsonl", out or run / "report.html"
+    log, out = run / EVENTS, out or run / REPORT
     digest = Digest(log) if log.is_file() else None
     if not digest or "start" not in digest.latest:
         raise InputError(
-            f"{run} has no events.jsonl of a run that has begun to train. Name a run folder. "
+            f"{run} has no {EVENTS} of a run that has begun to train. Name a run folder. "
             "For another trainer's log, use `surefoot diagnose`."
         )
     if out.is_dir() or not out.parent.is_dir() or out.suffix.lower() not in (".html", ".htm"):
@@ -55,7 +56,7 @@ def write(run: Path, out: Path | None = None) -> dict[str, Any]:
         charts=_charts(digest),
         step_ticks=charts.step_ticks(steps),
         marks={code: charts.marks(kind.steps, steps) for code, kind in digest.incidents.items()},
-        left_out=_left_out(run / "quarantine.jsonl"),
+        left_out=_left_out(run / QUARANTINE),
         time=resources.time(digest),
         memory=resources.memory(digest),
         disk=resources.disk(run),

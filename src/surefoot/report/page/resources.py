@@ -2,17 +2,15 @@
 
 import math
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from surefoot.checkpoints.store import Store
 from surefoot.files import free_bytes, size_of
+from surefoot.layout import CHECKPOINTS, REPORT, despite_pruning
 from surefoot.quantities import in_bytes
 from surefoot.report import words
 from surefoot.report.page.digest import Digest
-
-_TRIES = 5
 
 
 class Share(NamedTuple):
@@ -38,10 +36,7 @@ def memory(digest: Digest) -> list[Share]:
 
 
 def disk(run: Path) -> dict[str, Any]:
-    for _ in range(_TRIES):
-        with suppress(FileNotFoundError):  # its run has pruned or renamed something meanwhile
-            return _disk(run)
-    return _disk(run)
+    return despite_pruning(lambda: _disk(run))
 
 
 def _disk(run: Path) -> dict[str, Any]:
@@ -53,9 +48,9 @@ def _disk(run: Path) -> dict[str, Any]:
             "state": next(saved.faults(read_all=False), None)
             or ("resumes" if saved.resumable else "weights only"),
         }
-        for saved in Store(run / "checkpoints").saved()
+        for saved in Store(run / CHECKPOINTS).saved()
     ]
-    sizes = {path.name: size_of(path) for path in run.iterdir() if path.name != "report.html"}
+    sizes = {path.name: size_of(path) for path in run.iterdir() if path.name != REPORT}
     return {
         "checkpoints": checkpoints,
         "shares": _shares(sizes, in_bytes)[:6],

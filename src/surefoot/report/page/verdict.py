@@ -21,7 +21,7 @@ class Verdict(NamedTuple):
 def verdict(run: Path, digest: Digest) -> Verdict:
     summary = digest.latest["end"]["summary"] if "end" in digest.latest else {}
     status = summary.get("status") or ("running" if is_locked(run) else "killed")
-    findings = diagnose(run / "events.jsonl")["findings"] if digest.curves or summary else []
+    findings = diagnose(run)["findings"] if digest.curves or summary else []
     # What the guard has dealt with is certain. The rest was read from the curves, and still stands.
     standing = [f for f in findings if f["confidence"] != "certain" and f["code"] != "killed"]
     incidents = sum(kind.count for kind in digest.incidents.values())

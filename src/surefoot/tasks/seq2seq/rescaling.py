@@ -21,8 +21,8 @@ from torch import Tensor, nn
 
 from surefoot.tasks.seq2seq.networks import is_tied
 from surefoot.tasks.seq2seq.presets import T5_FAMILY
+from surefoot.tensors import FP16_MAX
 
-LARGEST = 65504.0
 MARGIN = 4
 """How many times larger than in the sample a value may become."""
 _FOR_DROPOUT = 4  # the sample runs without it, and it upsets sums that nearly cancel
@@ -69,7 +69,7 @@ class Peaks:
 
 
 def factor_for(peak: float) -> float:
-    return 2.0 ** min(0, math.floor(math.log2(LARGEST / MARGIN / (peak or 1))))
+    return 2.0 ** min(0, math.floor(math.log2(FP16_MAX / MARGIN / (peak or 1))))
 
 
 def blocks(network: Any) -> Iterator[Block]:

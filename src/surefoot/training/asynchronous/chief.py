@@ -128,15 +128,16 @@ class ChiefLoop(Loop):
         """Read the weights as they pass, for the running average and for rollbacks."""
         learner, kit, step = self.learner, self.learner.kit, self.state.step
         calm = self._settled and kit.recovery.trend.settled
-        if calm and kit.recovery.history.due(step + 1):
+        if keeps := calm and kit.recovery.history.due(step + 1):
             self._shards.fetch(step)
-            if not learner.damage():
-                learner.update_average()
-                self._snapshot()
         elif learner.average.is_due(step):
             self._shards.pull()
-            if not learner.damage():
-                learner.update_average()
+        else:
+            return
+        if not learner.damage():
+            learner.update_average()
+            if keeps:
+                self._snapshot()
 
     def _snapshot(self) -> None:
         kit = self.learner.kit

@@ -65,13 +65,13 @@ class Shard:
         self._optimizer = Optimizer(self._weights, ids, Optim(**optim))
         self._optimizer.load_state_dict(state)
         self._changed = {n: torch.zeros(len(self._weights[n]), dtype=torch.int64) for n in tables}
-        self._era, self._holds_gradients = era, False
+        self._era = era
         return None, {}
 
     def fetch(self, _: Tensors, floor: int) -> Message:
         """Everything. A step up to `floor` that comes in late must not change it."""
         self.ping({}, floor)
-        if self._holds_gradients:
+        if any(weight.grad is not None for weight in self._weights.values()):
             self._update()
         return None, flattened(self._weights, self._optimizer.state_dict())
 
@@ -117,14 +117,13 @@ class Shard:
         for group, rate in zip(self._optimizer.param_groups, rates, strict=True):
             group["lr"] = rate
         # An update of its own would make a punctual gradient late in turn, so it joins the next.
-        self._holds_gradients = True
         if trust > _LATE:
             self._update()
         return True, {}
 
     def _update(self) -> None:
         self._optimizer.step()
-        self._version, self._holds_gradients = self._version + 1, False
+        self._version += 1
 
     def _trust(self, lag: int) -> float:
         """A gradient that lags more than most counts for less. Equal workers lose nothing."""

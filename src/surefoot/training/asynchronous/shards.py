@@ -11,6 +11,7 @@ from surefoot.parallel.group import Disconnected
 from surefoot.parallel.links import Message, dial
 from surefoot.parallel.meeting import Meeting
 from surefoot.sparse import coalesce
+from surefoot.tensors import largest
 from surefoot.training import scaled_adam
 from surefoot.training.asynchronous.server import Tensors, by_parameter, flattened
 from surefoot.training.optimizer import Optimizer
@@ -96,13 +97,13 @@ class Shards:
         for name in names:
             if (values := self._named[name].grad) is None:
                 continue
-            if name in self._tables:  # it is dense if the table is tied to a dense layer
-                gradient = coalesce(values if values.is_sparse else values.to_sparse(1))
+            if name in self._tables:
+                gradient = coalesce(values)
                 tensors[f"rows/{name}"], values = gradient.indices()[0].int(), gradient.values()
             elif values.is_sparse:
                 values = values.to_dense()
             if self._narrow:
-                unit = tensors[f"unit/{name}"] = wire.unit_for(wire.largest(values))
+                unit = tensors[f"unit/{name}"] = wire.unit_for(largest(values))
                 values = wire.narrowed(values, unit, self._narrow)
             tensors[f"gradient/{name}"] = values
         return tensors
