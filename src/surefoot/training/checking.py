@@ -43,7 +43,7 @@ def check(
         for problem in problems:
             found(problem)
 
-        obstacles, notes = list(inputs.obstacles(given.guard.max_bad_fraction)), []
+        obstacles, notes = list(inputs.obstacles(given.guard.max_bad_fraction, shown=True)), []
         try:
             if given.out:
                 folder.check_usable()

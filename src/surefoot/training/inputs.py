@@ -1,5 +1,7 @@
 """A run's data: read once, and judged as a whole."""
 
+import os
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -14,8 +16,10 @@ from surefoot.errors import InputError
 from surefoot.events import Listener, describe, notice
 from surefoot.protocols import FILTERED, Rejected
 from surefoot.quantities import as_bytes
-from surefoot.tasks.registry import Reading, Recipe
+from surefoot.tasks.registry import BUILT_IN, Reading, Recipe
 from surefoot.training.settings import Settings
+
+_FOR_SCORING = re.compile(r"dev|devtest|val|valid|validation|eval|(news)?test[ab]?")
 
 
 def memory_limit(settings: Settings) -> int:
@@ -31,6 +35,8 @@ def open_cache(settings: Settings, listener: Listener) -> Cache:
 class Inputs:
     splits: dict[str, Corpus]
     unreadable: dict[str, list[UnreadableFile]]
+    default_task: str | None = None
+    """The task that read them, if the user named none."""
 
     @classmethod
     def read(
@@ -68,7 +74,8 @@ class Inputs:
         if settings.data.dev:
             patterns["dev"] = settings.data.dev
         workers = settings.parallel.workers or machine.processes(memory_limit(settings))
-        return cls.read(settings.recipe, patterns, cache, workers, how)
+        inputs = cls.read(settings.recipe, patterns, cache, workers, how)
+        return replace(inputs, default_task=None if "task" in settings.chosen() else settings.task)
 
     @property
     def rejected(self) -> int:
@@ -90,26 +97,49 @@ class Inputs:
         changed = next((entry.file for entry in entries if entry.digest not in digests), None)
         return f"{changed} is new or changed" if changed else "a file is gone, or out of order"
 
-    def obstacles(self, max_bad_fraction: float) -> Iterator[str]:
-        """Each reason that the data as a whole cannot be used."""
+    def meant_for_scoring(self, patterns: list[str]) -> list[str]:
+        """Files named like a dev or test set, that a folder or glob took with the training set."""
+        files = [entry.file for entry in self.splits["train"].entries]
+        named = {os.path.abspath(os.path.expanduser(pattern)) for pattern in patterns}
+        paths = {file: Path(os.path.abspath(file)) for file in files}
+        common = set.intersection(*({*path.parents} for path in paths.values()))
+        words = {file: _words_in(path, common) for file, path in paths.items()}
+        others = [file for file in files if "train" not in words[file]]
+        return [
+            file
+            for file in (others if len(others) < len(files) else ())
+            if any(map(_FOR_SCORING.fullmatch, words[file]))
+            and named.isdisjoint(map(str, (paths[file], paths[file].with_suffix(""))))
+        ]
+
+    def obstacles(self, max_bad_fraction: float, shown: bool = False) -> Iterator[str]:
+        """Each reason that the data as a whole cannot be used. `problems` may have been `shown`."""
         for split, corpus in self.splits.items():
-            yield from map(str, self.unreadable[split])
+            for failure in self.unreadable[split]:
+                yield f"{failure.path} cannot be read." if shown else str(failure)
             total = corpus.examples + corpus.rejected
             if corpus.bad > max_bad_fraction * total or (corpus.bad and not corpus.examples):
                 bad = (p for p in corpus.problems(split) if p["code"] != FILTERED)
                 first = "".join(f"\n  {describe(p)}" for p in islice(bad, 3))
                 way_out = ", or raise guard.max_bad_fraction" if corpus.examples else ""
-                yield (
-                    f"{corpus.bad:,} of {total:,} {split} rows are bad. The first:{first}\n"
-                    f"`surefoot check` lists them all. Mend them{way_out}."
-                )
+                where = "" if shown else f"The first:{first}\n`surefoot check` lists them all. "
+                count = f"{corpus.bad:,} of {total:,} {split} rows"
+                yield f"{count} are bad. {where}Mend them{way_out}."
             elif total and not corpus.examples:
                 first = describe(next(corpus.problems(split)))
                 yield f"All {total:,} {split} rows are filtered out. The first:\n  {first}"
             elif not total and not self.unreadable[split]:
                 files = ", ".join(entry.file for entry in corpus.entries[:3])
                 yield f"The {split} data has no rows ({files}). Check that it is the right file."
+        if self.default_task and not self.splits["train"].examples:
+            others = " or ".join(name for name in BUILT_IN if name != self.default_task)
+            yield f"The task is {self.default_task}, the default. For other data: --task {others}"
 
     def require_usable(self, max_bad_fraction: float) -> None:
         if obstacles := list(self.obstacles(max_bad_fraction)):
             raise InputError("\n".join(obstacles))
+
+
+def _words_in(path: Path, shared_folders: set[Path]) -> list[str]:
+    own = " ".join(one.name for one in (path, *path.parents) if one not in shared_folders)
+    return re.findall("[a-z]+", own.lower())

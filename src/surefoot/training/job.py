@@ -10,6 +10,7 @@ from surefoot.data.cache import Cache
 from surefoot.data.corpus import Corpus
 from surefoot.data.holdout import hold_out
 from surefoot.data.plan import Plan
+from surefoot.errors import listed
 from surefoot.events import Event, notice
 from surefoot.parallel.places import Place
 from surefoot.processes import Crew
@@ -120,6 +121,12 @@ def _torch_sees_gpu(_: None) -> bool:
 def remarks(job: Job, inputs: Inputs) -> list[Event]:
     """What the user should know about how the data will be used."""
     events = []
+    if files := inputs.meant_for_scoring(job.settings.data.train):
+        message = (
+            f"These look like dev or test files, and are trained on: {listed(files)}. Any score on "
+            "them will be flattered. Give --train only the training files, and --dev its own."
+        )
+        events.append(notice("test-among-train", message, files=files))
     if "dev" not in inputs.splits:
         message = (
             f"No dev set was given, so {job.dev.examples:,} training examples are held out as one. "

@@ -16,7 +16,7 @@ class Meter:
     def __init__(self, state: State, progress: float) -> None:
         self._state, self._scale = state, 1.0
         self._reset()
-        self._began, self._progress_at_start = self._since, progress
+        self._began, self._schedule, self._progress_at_start = self._since, state.schedule, progress
 
     def _reset(self) -> None:
         self._loss = self._weight = self._largest_norm = 0.0
@@ -51,7 +51,6 @@ class Meter:
             return None
         # The agreed clock is read before a step, so in the first figures it is a step behind.
         seconds = now - self._since if self._since <= self._began else state.seconds - self._seconds
-        done = max(progress - self._progress_at_start, 1e-9)
         figures = {
             "step": state.step,
             "progress": progress,
@@ -64,7 +63,14 @@ class Meter:
             "rate": (state.units - self._units) / max(seconds, 1e-3),
             "seconds": seconds,
             "spent": {what: round(some, 4) for what, some in self.spent.items()},
-            "seconds_left": (now - self._began) * (1 - progress) / done,
+            "seconds_left": self._seconds_left(now - self._began, progress),
         }
         self._reset()
         return figures
+
+    def _seconds_left(self, elapsed: float, progress: float) -> float:
+        """Progress starts again from 0 when a resume changes the budget."""
+        schedule = self._state.schedule
+        done = progress - (self._progress_at_start if schedule is self._schedule else 0)
+        by_clock = max(0, 60 * schedule.budget.minutes - self._state.seconds)
+        return min(elapsed * (1 - progress) / max(done, 1e-9), by_clock)

@@ -2,8 +2,10 @@
 
 import glob
 import os
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,7 @@ _WITH_FIELDS = (*records.SUFFIXES, *tables.SUFFIXES)
 
 @dataclass(frozen=True)
 class Sides:
-    """The names of the source and the target: of two fields, or the endings of two files."""
+    """The names of the source and the target: of two fields, or what tells two files apart."""
 
     source: str
     target: str
@@ -28,10 +30,10 @@ class Sides:
         """Of two line-aligned files, the source stands for both. A pattern may be their stem."""
         endings = tuple(f".{name.lower()}" for pair in self._endings for name in pair)
         found: dict[Path, Path] = {}
-        for pattern in patterns:
-            for path in expand(self._completed(pattern), _WITH_FIELDS + endings):
-                first = path if suffix(path) in _WITH_FIELDS else self._both(path)[0]
-                found.setdefault(first.resolve(), first)
+        paths = expand(chain(*map(self._completed, patterns)), _WITH_FIELDS + endings)
+        for path in paths:
+            first = path if suffix(path) in _WITH_FIELDS else self._both(path, paths)[0]
+            found.setdefault(first.resolve(), first)
         return list(found.values())
 
     def files_beside(self, path: Path) -> list[Path]:
@@ -104,20 +106,24 @@ class Sides:
         siblings = sorted(glob.glob(f"{glob.escape(pattern)}.*"))
         return [name for name in names if os.path.exists(name)][:1] or siblings[:1] or [pattern]
 
-    def _both(self, path: Path) -> tuple[Path, Path]:
+    def _both(self, path: Path, named: Sequence[Path] = ()) -> tuple[Path, Path]:
+        """The files that the user has `named` make the best advice, if there is no pair."""
         name = path.name.removesuffix(".gz")
         for pair in self._endings:
             if ending := next((e for e in pair if f".{name}".endswith(f".{e}")), None):
                 stem = name.removesuffix(ending)
                 source, target = (path if e == ending else _beside(path, stem + e) for e in pair)
                 return source, target
-        stem, _, own = name.rpartition(".")
-        others = (p.name.removesuffix(".gz") for p in path.parent.glob(f"{glob.escape(stem)}.*"))
-        other = min({one.rpartition(".")[2] for one in others} - {own}, default="ENDING")
+        for first, second in self._endings:
+            if partner := _with_word(path, first, second):
+                return path, partner
+            if partner := _with_word(path, second, first):
+                return partner, path
+        own, other = _likely_endings(path, named)
         raise InputError(
             f"{path} is not {', '.join(_WITH_FIELDS)}, .{self.source} or .{self.target}. For "
-            f"line-aligned files, name the endings: --set options.source={own} "
-            f"--set options.target={other}, or the other way round."
+            "line-aligned files, name the endings, or the words in which their names differ: "
+            f"--set options.source={own} --set options.target={other}, or the other way round."
         )
 
 
@@ -126,3 +132,21 @@ def _beside(path: Path, name: str) -> Path:
     if found := next(filter(Path.is_file, map(path.with_name, names)), None):
         return found
     raise InputError(f"{path} needs {path.with_name(name)} beside it, with a line for each line.")
+
+
+def _with_word(path: Path, own: str, other: str) -> Path | None:
+    """The file whose name has `other` for the last word `own`, as in OpenNMT's src-train.txt."""
+    word = re.fullmatch(rf"(.*[-_.]|){re.escape(own)}([-_.].*)", path.name)
+    partner = word and path.parent / f"{word[1]}{other}{word[2]}"
+    return partner if partner and partner.is_file() else None
+
+
+def _likely_endings(path: Path, named: Sequence[Path]) -> tuple[str, str]:
+    stem, _, own = path.name.removesuffix(".gz").rpartition(".")
+    beside = sorted(path.parent.glob(f"{glob.escape(stem)}.*"), key=lambda p: (p not in named, p))
+    endings = (
+        one.name.removesuffix(".gz").removeprefix(f"{stem}.")
+        for one in beside
+        if suffix(one) not in _WITH_FIELDS
+    )
+    return own, next((ending for ending in endings if ending != own), "ENDING")
