@@ -1,19 +1,23 @@
 from collections import Counter
 from itertools import islice, pairwise, takewhile
+from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from helpers import cached, write_jsonl
 from surefoot.cuts import cut
+from surefoot.data import entry
 from surefoot.data import plan as planning
+from surefoot.data.cache import Cache
 from surefoot.data.corpus import Corpus
 from surefoot.data.plan import Plan, Position
-from surefoot.data.rows import sizes
+from surefoot.data.rows import make_rows, sizes
 from surefoot.guard.cutting import Cut
 from surefoot.parallel.group import Group
+from surefoot.protocols import Parsed
 from surefoot.training.step import Rows
 
 ROWS = 24_000
@@ -113,3 +117,38 @@ def test_a_cut_covers_everything_within_the_limit(lengths, limit):
     cuts = cut(np.array(lengths, float), limit)
     assert (cuts[0], cuts[-1]) == (0, len(lengths))
     assert all(b - a == 1 or 0 < sum(lengths[a:b]) <= limit for a, b in pairwise(cuts))
+
+
+@pytest.fixture(scope="module")
+def in_small_blocks(tmp_path_factory):
+    """Corpora of 1 to 300 rows, whose blocks hold a few rows each."""
+    folder, random, corpora = tmp_path_factory.mktemp("small"), np.random.default_rng(0), []
+    with Cache(folder, 10**9) as cache, mock.patch.object(entry, "BLOCK_BYTES", 600):
+        for count in 1, 2, 17, 300:
+            names, lengths = [f"{count}-{n}" for n in range(count)], random.integers(1, 40, count)
+            rows, draft = make_rows({}, range(count), lengths, names, names), cache.draft()
+            draft.append(entry.pack(Parsed(rows, []), Counter()))
+            draft.finish("")
+            corpora.append(Corpus.of([cache.publish(draft, str(count), "a")]))
+    return corpora
+
+
+@settings(max_examples=40)
+@given(st.data(), st.integers(0, 2**31 - 1), st.integers(10, 400), st.booleans(), st.booleans())
+def test_any_plan_has_each_example_once_and_can_be_entered_anywhere(
+    in_small_blocks, data, seed, size, by_size, mixed
+):
+    corpus = data.draw(st.sampled_from(in_small_blocks))
+    other = in_small_blocks[2 if corpus.examples != 17 else 3]
+    plan = Plan(corpus, seed, size, by_size, mixed_in=[(other, 0.5)] * mixed)
+    with mock.patch.object(planning, "POOL_BYTES", data.draw(st.integers(500, 20_000))):
+        batches = epoch(plan, number := data.draw(st.integers(0, 5)))
+        own = [n for batch in batches for n in ids(batch) if n.startswith(f"{corpus.examples}-")]
+        assert sorted(own) == sorted(f"{corpus.examples}-{n}" for n in range(corpus.examples))
+        assert all(len(b.members) == 1 or sizes(b.pool)[b.members].sum() <= size for b in batches)
+        starts = [Position(number), *(batch.after for batch in batches)]
+        assert all(a < b for a, b in pairwise(starts))
+        at = data.draw(st.integers(0, len(batches) - 1))
+        resumed, (pool, members) = next(plan.batches(starts[at])), plan.seeker()(starts[at])
+        assert (ids(resumed), resumed.after) == (ids(batches[at]), batches[at].after)
+        assert pool["_id"].take(members).to_pylist() == ids(resumed)

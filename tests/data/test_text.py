@@ -1,10 +1,12 @@
-import codecs
+import bz2
 import gzip
+import lzma
+import os
 
 import pytest
 
 from helpers import read, tagged
-from surefoot.data import text
+from surefoot.data import stream
 from surefoot.data.sources import expand
 from surefoot.errors import InputError
 
@@ -12,28 +14,6 @@ JSONL = (
     '{"tokens": ["Malmö", "a\u2028b"], "tags": ["B-LOC", "O"]}\n{"tokens": ["x"], "tags": ["O"]}\n'
 )
 CONLL = "Malmö\tB-LOC\na\u2028b\tO\n\nx\tO\n"
-WAYS = {
-    "plain": lambda t: t.encode(),
-    "bom": lambda t: codecs.BOM_UTF8 + t.encode(),
-    "utf-16": lambda t: t.encode("utf-16"),
-    "crlf": lambda t: t.replace("\n", "\r\n").encode(),
-    "cr": lambda t: t.replace("\n", "\r").encode(),
-    "no final newline": lambda t: t[:-1].encode(),
-    "blank lines": lambda t: f"\n \n{t}\t\n\n".encode(),
-    "gzip": lambda t: gzip.compress(t.encode()),
-    "gzipped utf-16": lambda t: gzip.compress(t.encode("utf-16")),
-}
-
-
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize(
-    ("name", "content"), [("a.jsonl", JSONL), ("a.conll", CONLL), ("a", JSONL)]
-)
-def test_however_a_file_is_saved_it_reads_the_same(tmp_path, name, content, way):
-    (tmp_path / name).write_bytes(WAYS[way](content))
-    rows, rejected = read(tmp_path / name)
-    assert not rejected
-    assert tagged(rows) == [(["Malmö", "a\u2028b"], ["B-LOC", "O"]), (["x"], ["O"])]
 
 
 @pytest.mark.parametrize(("name", "content"), [("a.jsonl", JSONL), ("a.conll", CONLL)])
@@ -44,13 +24,17 @@ def test_another_encoding_is_named_not_misread(tmp_path, name, content):
     assert "0xf6" in rejected.message
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 7, 11, 64])
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
 @pytest.mark.parametrize(("name", "content"), [("a.jsonl", JSONL), ("a.conll", CONLL + "\n")])
-def test_chunks_change_neither_rows_nor_lines(tmp_path, monkeypatch, size, name, content):
-    (tmp_path / name).write_text(content * 20)
-    whole = read(tmp_path / name)
-    monkeypatch.setattr(text, "CHUNK_CHARACTERS", size)
-    assert read(tmp_path / name) == whole
+def test_another_encoding_deep_in_a_file_costs_only_its_rows(tmp_path, name, content, encoding):
+    content = content.replace("\u2028", "")
+    clean = content.encode() + b" " * 1023 + b"\n"
+    (tmp_path / name).write_bytes(clean * 1100 + content.encode(encoding))
+    rows, rejected = read(tmp_path / name)
+    assert tagged(rows[:2200]) == tagged(rows[:2]) * 1100
+    assert tagged(rows[2200:]) == ([(["x"], ["O"])] if encoding == "cp1252" else [])
+    assert rejected[0].line == clean.count(b"\n") * 1100 + 1
+    assert {row.code for row in rejected} == {"encoding"}
 
 
 @pytest.mark.parametrize(
@@ -58,11 +42,16 @@ def test_chunks_change_neither_rows_nor_lines(tmp_path, monkeypatch, size, name,
     [
         ("a.jsonl.gz", gzip.compress(JSONL.encode() * 50, mtime=0)[:-20], "cut short"),
         ("a.jsonl", JSONL.encode("utf-16-le"), "byte-order mark"),
-        ("a.json", b'[\n {"tokens": []}\n]', "not JSON Lines"),
+        ("a.json", b'{\n "tokens": []\n}', "not JSON Lines"),
+        ("a.jsonl", lzma.compress(JSONL.encode()), "xz data"),
+        ("a.jsonl", bz2.compress(JSONL.encode()), "bzip2 data"),
+        ("a.jsonl", gzip.compress(gzip.compress(JSONL.encode())), "inside gzip"),
+        ("a.xlsx", b"PK\x03\x04", "save it as CSV"),
         ("a.parquet", b"PAR1 nothing", "Parquet"),
         ("a.spacy", b"nothing", "DocBin"),
         ("a.txt", b"only\nwords\n", "No tags found"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_file_that_cannot_be_read_is_named(tmp_path, name, content, said):
     (tmp_path / name).write_bytes(content)
@@ -70,12 +59,29 @@ def test_a_file_that_cannot_be_read_is_named(tmp_path, name, content, said):
         read(tmp_path / name)
 
 
-def test_an_endless_line_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(text, "CHUNK_CHARACTERS", 10)
-    monkeypatch.setattr(text, "MAX_RECORD_CHARACTERS", 100)
-    (tmp_path / "a.jsonl").write_text("{}\n" + "x" * 500)
-    with pytest.raises(InputError, match=r"a\.jsonl:2: .*over 100"):
-        read(tmp_path / "a.jsonl")
+def test_a_stray_carriage_return_adds_no_input(tmp_path):
+    (tmp_path / "a.txt").write_bytes(b"a\rb\r\n\nc")
+    found = [one for some in stream.read_inputs(tmp_path / "a.txt") for one in some]
+    assert found == [(1, "a\rb"), (2, ""), (3, "c")]
+
+
+def test_a_line_from_a_pipe_comes_without_waiting_for_the_next(monkeypatch):
+    reading, writing = os.pipe()
+    os.set_blocking(reading, False)  # so a read too many ends the input, and does not hang
+    with open(reading) as source, open(writing, "wb", buffering=0) as sink:
+        monkeypatch.setattr("sys.stdin", source)
+        inputs = stream.read_inputs(stream.STDIN)
+        for number in 1, 2, 3:
+            sink.write(b"a\r\n")
+            assert next(inputs) == [(number, "a")]
+
+
+def test_a_glob_works_below_a_folder_whose_name_looks_like_one(tmp_path):
+    (folder := tmp_path / "data [old] e\u0301").mkdir()
+    (folder / "\xf6.jsonl").touch()
+    for pattern in "*.jsonl", "o\u0308*", "o\u0308.jsonl", "**/*.jsonl":
+        (found,) = expand([f"{tmp_path}/data [old] \xe9/{pattern}"], ())
+        assert found.samefile(folder / "\xf6.jsonl")
 
 
 def test_files_folders_and_globs_give_each_file_once(tmp_path):

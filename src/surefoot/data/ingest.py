@@ -16,6 +16,9 @@ from surefoot.files import sha256
 from surefoot.processes import Crew
 from surefoot.protocols import Chunk, Parsed, Reader
 
+# Raise it when this package would read any file differently. It retires every task's cached rows.
+_VERSION = 2
+
 _Piece = tuple[Path, Chunk | UnreadableFile | None]
 
 
@@ -30,7 +33,7 @@ def ingest(
     key = reader.cache_key()
 
     def name_of(path: Path) -> str:
-        return entry_name(key, *map(file_identity, [path, *reader.files_beside(path)]))
+        return entry_name(_VERSION, key, *map(file_identity, [path, *reader.files_beside(path)]))
 
     names = {path: name_of(path) for split in splits for path in split}
     current = cache.current(names.values())

@@ -1,5 +1,6 @@
-"""Files of records: JSON Lines and Parquet."""
+"""Files of records: JSON Lines, a JSON array and Parquet."""
 
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -7,51 +8,48 @@ from typing import Any
 import orjson
 import pyarrow as pa
 
-from surefoot.data import text
+from surefoot.data import arrays, parquet, text
 from surefoot.data.sources import suffix
 from surefoot.errors import BadExample
 from surefoot.protocols import Chunk
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
-_PARQUET_ROWS = 4096
+_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
+_ARRAY = re.compile(r"\s*\[(\s*[{\]]|[ \t]*\n)")
+_SPREAD_OUT = re.compile(r'\s*\{[ \t]*\n\s*"')
+_SURELY_SHALLOW = 2 * text.MAX_DEPTH
 
 Record = dict[str, Any]
+Rows = Iterator[tuple[int, Record | BadExample]]
+"""Each record with its line or row number, or in its place the reason that there is none."""
 
 
 def split(path: Path) -> Iterator[Chunk]:
     if suffix(path) == ".parquet":
-        yield from _parquet_chunks(path)
-        return
-    for chunk in text.chunks(path):
-        if chunk.line == 1 and _is_one_document(chunk.content):
-            reason = "This is one JSON document, not JSON Lines. Write one object on each line."
-            raise text.UnreadableFile(path, 1, reason)
-        yield chunk
+        yield from parquet.split(path)
+    elif _ARRAY.match(head := text.head(path)):
+        yield from arrays.split(path)
+    elif _SPREAD_OUT.match(head):
+        reason = "This is one JSON document, not JSON Lines. Write one object on each line."
+        raise text.UnreadableFile(path, 1, reason)
+    else:
+        yield from text.chunks(path)
 
 
-def records(chunk: Chunk) -> Iterator[tuple[int, Record | BadExample]]:
-    """Each record with its line or row number, or in its place the reason that there is none."""
+def records(chunk: Chunk) -> Rows:
     if isinstance(chunk.content, pa.RecordBatch):
-        yield from enumerate(chunk.content.to_pylist(), chunk.line)
+        yield from enumerate(parquet.records(chunk), chunk.line)
         return
-    for number, line in text.numbered_lines(chunk.content, chunk.line):
+    for number, line in enumerate(text.split_lines(chunk.content), chunk.line):
         if line and not line.isspace():
             try:
-                yield number, parse_line(line)
+                yield number, _parse(line)
             except BadExample as problem:
                 yield number, problem
 
 
-def parse_line(line: str) -> Record:
-    try:
-        record = orjson.loads(line.lstrip("\ufeff"))  # `cat` leaves each file's byte-order mark
-    except orjson.JSONDecodeError as error:
-        text.check_decoded(line)
-        message = f"Not JSON: {error.msg} at column {error.colno}. Write one object on each line."
-        raise BadExample("unreadable", message) from error
-    if not isinstance(record, dict):
-        raise BadExample("unreadable", "Not a JSON object. Write one {...} on each line.")
-    return record
+def read(path: Path) -> Rows:
+    return (row for chunk in split(path) for row in records(chunk))
 
 
 def texts(record: Mapping[str, Any], field: str) -> list[str]:
@@ -64,7 +62,8 @@ def texts(record: Mapping[str, Any], field: str) -> list[str]:
                 value = value.get(key) if isinstance(value, Mapping) else None
     if value is None:
         has = ", ".join(name for name in record if record[name] is not None)
-        raise BadExample("missing-field", f'It has no "{field}". Name one of its fields: {has}.')
+        message = f'It has no "{field}". Name one of its fields: {has:.200}.'
+        raise BadExample("missing-field", message)
     found = value if isinstance(value, list) else [value]
     if not all(isinstance(one, str) for one in found):
         message = f'"{field}" must be a string or a list of strings, not {value!r:.60}.'
@@ -73,25 +72,34 @@ def texts(record: Mapping[str, Any], field: str) -> list[str]:
 
 
 def looks_like_json(start: str) -> bool:
-    return "".join(start[:4096].split()).startswith('{"')
+    return bool(_JSON.match(start))
 
 
-def _is_one_document(content: str) -> bool:
-    first, _, rest = content.strip().partition("\n")
-    spread = first.strip() == "[" or (first.strip() == "{" and rest.lstrip().startswith('"'))
-    return spread or (first.startswith("[{") and (not rest or first.rstrip().endswith(",")))
+def _parse(line: str) -> Record:
+    try:
+        record = orjson.loads(line)
+    except orjson.JSONDecodeError as error:
+        text.check_decoded(line)
+        if "depth" in error.msg or "recursion" in error.msg:
+            raise _too_deep() from error
+        message = f"Not JSON: {error.msg} at column {error.colno}. Write one object on each line."
+        raise BadExample("unreadable", message) from error
+    if not isinstance(record, dict):
+        raise BadExample("unreadable", "Not a JSON object. Write one {...} on each line.")
+    if len(line) > _SURELY_SHALLOW and line.count("[") + line.count("{") > text.MAX_DEPTH:
+        _check_depth(record)
+    return record
 
 
-def _parquet_chunks(path: Path) -> Iterator[Chunk]:
-    from pyarrow import parquet
+def _check_depth(record: Record) -> None:
+    """Python cannot print or pickle all that orjson can parse."""
+    level: list[Any] = [record]
+    for _ in range(text.MAX_DEPTH):
+        inner = (one.values() if isinstance(one, dict) else one for one in level)
+        if not (level := [one for some in inner for one in some if type(one) in (dict, list)]):
+            return
+    raise _too_deep()
 
-    row = 1
-    with text.open_bytes(path) as file:
-        try:
-            reader = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-            for batch in reader.iter_batches(_PARQUET_ROWS, use_threads=False):
-                yield Chunk(path, row, batch)
-                row += len(batch)
-        except (pa.ArrowException, OSError) as error:
-            reason = f"Not readable as Parquet ({error}). Write the file again."
-            raise text.UnreadableFile(path, row, reason) from error
+
+def _too_deep() -> BadExample:
+    return BadExample("unreadable", f"It nests over {text.MAX_DEPTH} levels deep. Flatten it.")

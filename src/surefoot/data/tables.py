@@ -1,60 +1,86 @@
 """CSV and TSV files, as records named by their header."""
 
-import csv
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from surefoot.data import text
-from surefoot.data.records import Record
+from surefoot.data import quoting, text
+from surefoot.data.quoting import Dialect, Row
+from surefoot.data.records import Rows
 from surefoot.data.sources import suffix
 from surefoot.errors import BadExample
 from surefoot.protocols import Chunk
 
 SUFFIXES = (".csv", ".tsv")
-_ESCAPED = re.compile(r'"[^"]*(?:""[^"]*)+"')
+_LINES_OF_TITLE = 20
+_USUAL_NAMES = frozenset(
+    "source target src tgt input output text summary document article question answer sentence "
+    "translation original reference transcript transcription file filename english".split()
+)
 
-_Row = tuple[int, list[str]]
+
+class Header(NamedTuple):
+    dialect: Dialect
+    names: list[str]
+    """Those that were asked for are spelled as they were asked for."""
+    above: list[int]
+    """The lines above it that are as wide as it is, and so may be rows and not a title."""
 
 
 class Table(NamedTuple):
     names: list[str]
-    rows: list[_Row]
+    rows: list[Row]
+    above: Sequence[int] = ()
+
+
+def header(head: str, fields: Sequence[str], optional: Sequence[str] = ()) -> Header | None:
+    """The line that names `fields`, in any case and order. Below a title, it must name two."""
+    known, above = [*fields, *optional], dict[int, str]()
+    filled = ((n, line) for n, line in enumerate(head.split("\n"), 1) if line.strip(" \t,;|"))
+    for number, line in islice(filled, _LINES_OF_TITLE):
+        for separator in sorted(quoting.SEPARATORS, key=line.count, reverse=True):
+            names = _respelled(quoting.cells_of(line, separator), known)
+            if set(fields) <= set(names) and (not above or len(set(known) & set(names)) > 1):
+                cells = {n: quoting.cells_of(one, separator) for n, one in above.items()}
+                rows = [n for n in above if _filled(cells[n]) >= _filled(names)]
+                dialect = Dialect(separator, number, f"{separator} " in line, '"' in line)
+                return Header(dialect, names, rows)
+        above[number] = line
+    return None
 
 
 def split(path: Path, fields: Sequence[str], optional: Sequence[str] = ()) -> Iterator[Chunk]:
     """The header must name `fields`. A TSV file with just those columns may do without one."""
-    tabbed = suffix(path) == ".tsv"
-    header = next((line for line in text.lines(path) if line.strip()), "")
-    quoted = {f'"{field.lower()}"' for field in fields} <= set(header.lower().split("\t"))
-    rows = _tab_separated(path) if tabbed and not quoted else _with_quotes(path, header)
-    if (first := next(rows, None)) is None:
-        return
-    names, some, characters = [name.strip() for name in first[1]], [], 0
-    respelled = {field.lower(): field for field in (*fields, *optional) if field not in names}
-    names = [respelled.get(name.lower(), name) for name in names]
-    if missing := [field for field in fields if field not in names]:
-        in_order = [*fields, *optional][: max(len(fields), len(names))]
-        if not tabbed or len(names) != len(in_order) or _could_be_names(names):
-            reason = (
-                f"No column is called {' or '.join(missing)}. The first row has: "
-                f"{', '.join(names):.200}. Add a header, or name the columns to read."
-            )
-            raise text.UnreadableFile(path, first[0], reason)
-        names, some = in_order, [first]
-    for row in rows:
-        some.append(row)
-        characters += sum(map(len, row[1])) + len(row[1])
-        if characters >= text.CHUNK_CHARACTERS:
-            yield Chunk(path, some[0][0], Table(names, some))
-            some, characters = [], 0
-    if some:
-        yield Chunk(path, some[0][0], Table(names, some))
+    if found := header(text.head(path), fields, optional):
+        dialect, names, above = found
+        if twice := [name for name in (*fields, *optional) if names.count(name) > 1]:
+            reason = f"Two columns are called {twice[0]}. Rename the one that is not meant."
+            raise text.UnreadableFile(path, dialect.line, reason)
+        if len(names) == 1 and suffix(path) != ".tsv":
+            dialect = dialect._replace(separator=",")
+        rows = quoting.rows(path, dialect)
+        _, cells = next(rows, (0, names))
+        rows = (row for row in rows if row[1] != cells)  # `cat` leaves each file's header
+    else:
+        rows, above = quoting.rows(path, Dialect("\t")), []
+        if (first := next(rows, None)) is None:
+            return
+        names, rows = _in_order(path, first, fields, optional), chain([first], rows)
+    for start, some in text.gathered(((row[0], row) for row in rows), _size):
+        yield Chunk(path, start, Table(names, some, above))
+        above = []
+    if above:
+        yield Chunk(path, above[0], Table(names, [], above))
 
 
-def records(chunk: Chunk) -> Iterator[tuple[int, Record | BadExample]]:
-    names, rows = chunk.content
+def records(chunk: Chunk) -> Rows:
+    names, rows, above = chunk.content
+    for line in above:
+        message = "It stands above the header. Move it below, or remove it if it is a title."
+        yield line, BadExample("unreadable", message)
     for line, cells in rows:
         try:
             text.check_decoded("".join(cells))
@@ -69,40 +95,48 @@ def records(chunk: Chunk) -> Iterator[tuple[int, Record | BadExample]]:
             yield line, problem
 
 
+def read(path: Path, fields: Sequence[str], optional: Sequence[str] = ()) -> Rows:
+    return (row for chunk in split(path, fields, optional) for row in records(chunk))
+
+
+def _in_order(path: Path, first: Row, fields: Sequence[str], optional: Sequence[str]) -> list[str]:
+    """The names of a table that has no header."""
+    line, cells = first
+    names = [*fields, *optional][: max(len(fields), len(cells))]
+    if suffix(path) == ".tsv" and len(cells) == len(names) and not _could_be_names(cells):
+        return names
+    if isinstance(problem := text.checked("".join(cells)), BadExample):
+        raise text.UnreadableFile(path, line, problem.message)
+    has = [name.strip() for name in re.split("[\t,;|]", "\t".join(cells)[:200])]
+    missing = [field for field in fields if field not in _respelled(has, fields)] or fields
+    reason = (
+        f"No column is called {' or '.join(missing)}. The first row has: "
+        f"{', '.join(has)}. Add a header, or name the columns to read."
+    )
+    raise text.UnreadableFile(path, line, reason)
+
+
 def _could_be_names(cells: list[str]) -> bool:
     """Such a header, or a title above one, is not taken for a row: the order may be any."""
-    cells = [cell.strip('"') for cell in cells]
-    usual = "source target src tgt input output text summary document article question answer"
-    return any(cell.lower() in ("", *usual.split()) for cell in cells) or all(
+    cells = [cell.strip('" ').lower() for cell in cells]
+    return any(not cell or cell in _USUAL_NAMES for cell in cells) or all(
         re.fullmatch(r"[a-z]{2}([-_]\w+)?", cell) for cell in cells
     )
 
 
-def _tab_separated(path: Path) -> Iterator[_Row]:
-    """Quotes are text, but for a field that was plainly quoted to escape its own."""
-    for number, line in enumerate(text.lines(path), 1):
-        if line.strip():
-            cells = line.split("\t")
-            yield (
-                number,
-                [c[1:-1].replace('""', '"') if _ESCAPED.fullmatch(c) else c for c in cells],
-            )
+def _respelled(cells: list[str], known: Sequence[str]) -> list[str]:
+    names = [text.printable(quoting.unquoted(cell.strip()).strip()) for cell in cells]
+    spellings = {_plain(name): name for name in known if name not in names}
+    return [spellings.get(_plain(name), name) for name in names]
 
 
-def _with_quotes(path: Path, header: str) -> Iterator[_Row]:
-    csv.field_size_limit(text.MAX_RECORD_CHARACTERS)
-    with text.open_text(path) as file:
-        # A spreadsheet writes semicolons where the comma is the decimal mark.
-        reader = csv.reader(file, delimiter=max(",;\t", key=header.count), strict=True)
-        line = 1
-        try:
-            for cells in reader:
-                if any(map(str.strip, cells)):
-                    yield line, cells
-                line = reader.line_num + 1
-        except csv.Error as error:
-            reason = (
-                f"The quotes from here on are not CSV's ({error}). Put a field that has "
-                'quotes within quotes, and write each of its own as "".'
-            )
-            raise text.UnreadableFile(path, line, reason) from error
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]", "", unicodedata.normalize("NFC", name).casefold())
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _size(row: Row) -> int:
+    return sum(map(len, row[1])) + len(row[1])

@@ -10,9 +10,9 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from surefoot.data import records, tables, text
-from surefoot.data.rows import check_all
-from surefoot.data.sources import suffix
-from surefoot.errors import InputError
+from surefoot.data.rows import LINE, check_all
+from surefoot.data.sources import spelled, suffix
+from surefoot.errors import BadExample, InputError
 from surefoot.tasks import pretrained
 from surefoot.tasks.seq2seq.pairs import Sides
 
@@ -56,36 +56,47 @@ def make(
         note = f"The inputs were noise, which says little. Give --data {way_out}."
         return [_started(network, _noise(network, source, way_out))], [note]
     prefix = f"{options.get('prefix', '').rstrip()} ".lstrip()
-    pairs = [(prefix + one, other) for one, other in _read(data, options)] if data else _BUILT_IN
-    notes = [] if data else ["The examples were built in. Give --data to use your own."]
+    pairs, notes = _BUILT_IN, ["The examples were built in. Give --data to use your own."]
+    if data:
+        found, notes = _read(data, options)
+        pairs = [(prefix + one, other) for one, other in found]
     return [_tokenized(network, tokenizer, *pair) for pair in pairs], notes
 
 
-def _read(pattern: str, options: Mapping[str, str]) -> list[tuple[str, str]]:
-    """Of the first rows, some of every length. A line of plain text is its own target."""
-    found = sorted(islice(_pairs(pattern, options), _ROWS_TO_CHOOSE_FROM), key=lambda p: -len(p[0]))
+def _read(pattern: str, options: Mapping[str, str]) -> tuple[list[tuple[str, str]], list[str]]:
+    """Of the first rows, some of every length, and a note if any were bad."""
+    rows = list(islice(_pairs(pattern, options), _ROWS_TO_CHOOSE_FROM))
+    bad = [row for row in rows if isinstance(row, str)]
+    found = sorted((row for row in rows if isinstance(row, tuple)), key=lambda p: -len(p[0]))
     if not found:
-        raise InputError(f"{pattern} has no text. Check that it is the right file.")
-    return found[:: -(-len(found) // _EXAMPLES)]
+        raise InputError(
+            bad[0] if bad else f"{pattern} has no text. Check that it is the right file."
+        )
+    notes = [f"Rows left out: {len(bad):,}. The first is {bad[0]}"] if bad else []
+    return found[:: -(-len(found) // _EXAMPLES)], notes
 
 
-def _pairs(pattern: str, options: Mapping[str, str]) -> Iterator[tuple[str, str]]:
-    sides, path = (
-        Sides(options.get("source", "source"), options.get("target", "target")),
-        Path(pattern),
-    )
+def _pairs(pattern: str, options: Mapping[str, str]) -> Iterator[tuple[str, str] | str]:
+    """Each pair, or what is wrong with it. A line of plain text is its own target."""
+    sides = Sides(options.get("source", "source"), options.get("target", "target"))
+    path = Path(spelled(pattern))
     paired = (*records.SUFFIXES, *tables.SUFFIXES, f".{sides.source}", f".{sides.target}")
     if path.is_file() and suffix(path) not in paired:
-        lines = (line.encode(errors="replace").decode() for line in text.lines(path))
-        yield from ((line, line) for line in lines if line.strip())
+        for number, line in text.checked_lines(path):
+            if isinstance(line, BadExample):
+                yield f"{path}:{number}: {line}"
+            elif line.strip():
+                yield line, line
         return
     for file in sides.find_files([pattern]):
         for chunk in sides.split_file(file):
             found = ((line, _as_pair(row, sides)) for line, row in sides.records(chunk))
             rows, rejected = check_all(found, sides.check)
-            if rejected and not len(rows):
-                raise InputError(f"{file}:{rejected[0].line}: {rejected[0].message}")
-            yield from ((row["source"], row["references"][0]) for row in rows.to_pylist())
+            by_line: dict[int, tuple[str, str] | str] = {
+                row[LINE]: (row["source"], row["references"][0]) for row in rows.to_pylist()
+            }
+            by_line |= {row.line: f"{file}:{row.line}: {row.message}" for row in rejected}
+            yield from (by_line[line] for line in sorted(by_line))
 
 
 def _as_pair(record: Any, sides: Sides) -> Any:

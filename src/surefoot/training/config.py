@@ -1,18 +1,16 @@
 """Reading settings: the defaults, then the file, then the flags."""
 
-import glob
 import os
-import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import ValidationError
 
-from surefoot.data.text import check_decoded, open_text
-from surefoot.errors import BadExample, InputError, did_you_mean
+from surefoot.data.sources import matches, spelled
+from surefoot.errors import InputError, did_you_mean
 from surefoot.tasks.registry import FILE_OPTIONS
+from surefoot.training import yaml_text
 from surefoot.training.settings import Settings, flatten, nest
 
 _FLAGS = {
@@ -23,16 +21,6 @@ _FLAGS = {
     "init_from": "model.init_from",
 }
 _PATHS = ("out", "data.train", "data.dev", "data.cache_dir", "model.init_from")
-
-
-class _Loader(yaml.SafeLoader):
-    """YAML 1.1 reads 1e-4 as a string and 2031-05-04 as a date, which nobody means here."""
-
-
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
-)
 
 
 def read_settings(file: Path | None, overrides: Mapping[str, Any], **flags: object) -> Settings:
@@ -79,36 +67,23 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
         key, equals, text = assignment.partition("=")
         if not equals:
             raise InputError(f"--set {assignment} has no value. Write --set key=value.")
-        try:
-            values[key.strip()] = yaml.load(text, _Loader)
-        except yaml.YAMLError:  # such as a glob that starts with *
-            values[key.strip()] = text
+        values[key.strip()] = yaml_text.value_of(text, f"--set {key}")
     return values
 
 
 def _read_file(file: Path) -> tuple[dict[str, Any], dict[str, str]]:
     """The file's values, and for each key the `file:line: ` to put before a message."""
-    with open_text(file) as stream:
-        text = stream.read()
-    try:
-        check_decoded(text)
-        content, tree = yaml.load(text, _Loader), yaml.compose(text, _Loader)
-    except (BadExample, yaml.YAMLError) as error:
-        mark = getattr(error, "problem_mark", None)
-        reason = f"Not valid YAML: {error.problem}. Correct it." if mark else error  # type: ignore[union-attr]
-        raise InputError(f"{file}:{mark.line + 1 if mark else 1}: {reason}") from None
+    content, keys = yaml_text.read(file)
     if not isinstance(content, dict | None):
         raise InputError(f"{file}:1: A config is `key: value` lines. For data, use --train {file}")
-    places: dict[str, str] = {}
-    for name, value in tree.value if tree and content else ():
-        inner = value.value if isinstance(value, yaml.MappingNode) else ()
-        for key, node in [(name.value, name), *((f"{name.value}.{k.value}", k) for k, _ in inner)]:
-            if key in places:
-                raise InputError(
-                    f"{file}:{node.start_mark.line + 1}: {key} is set twice. Keep one."
-                )
-            places[key] = f"{file}:{node.start_mark.line + 1}: "
-    values = _dotted(content or {})
+    content, places = content or {}, dict[str, str]()
+    for key, line in keys:
+        if key == "model" and isinstance(content.get(key), str):
+            key = "model.name"
+        if key in places:
+            raise InputError(f"{file}:{line}: {key} is set twice. Keep one.")
+        places[key] = f"{file}:{line}: "
+    values = _dotted(content)
     for key in values.keys() & _PATHS:
         values[key] = _beside(file, values[key])
     if isinstance(name := values.get("model.name"), str) and _is_model_folder(_beside(file, name)):
@@ -116,7 +91,7 @@ def _read_file(file: Path) -> tuple[dict[str, Any], dict[str, str]]:
     for key in values.keys() & FILE_OPTIONS:
         found = _beside(file, values[key])
         paths = found if isinstance(found, list) else [found]
-        if all(isinstance(path, str) and glob.glob(path) for path in paths):
+        if all(isinstance(path, str) and matches(path) for path in paths):
             values[key] = found
     return values, places
 
@@ -130,7 +105,9 @@ def _dotted(values: Mapping[Any, Any]) -> dict[str, Any]:
 def _beside(file: Path, value: object) -> Any:
     if isinstance(value, list):
         return [_beside(file, item) for item in value]
-    return str(file.parent / os.path.expanduser(value)) if isinstance(value, str) else value
+    return (
+        spelled(str(file.parent / os.path.expanduser(value))) if isinstance(value, str) else value
+    )
 
 
 def _is_model_folder(path: str) -> bool:

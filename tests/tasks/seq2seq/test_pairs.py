@@ -1,6 +1,7 @@
 import csv
 import gzip
 import json
+from random import Random
 
 import pyarrow as pa
 import pytest
@@ -54,8 +55,41 @@ def test_only_a_line_feed_ends_a_line(tmp_path):
 
 def test_a_bad_pair_costs_only_itself_across_chunks(tmp_path, monkeypatch):
     monkeypatch.setattr(text, "CHUNK_CHARACTERS", 8)
-    aligned(tmp_path / "a", ["en", "de"], [("a", ""), ("", ""), ("b", "\udce4"), *PAIRS, ("", "c")])
-    assert read(LANGUAGES, tmp_path / "a") == (PAIRS, [(1, "empty"), (3, "encoding"), (7, "empty")])
+    aligned(tmp_path / "a", ["en", "de"], [("a", ""), ("", ""), ("b", "\udce4"), ("", "c"), *PAIRS])
+    assert read(LANGUAGES, tmp_path / "a") == (PAIRS, [(1, "empty"), (3, "encoding"), (4, "empty")])
+
+
+def translations(count):
+    random = Random(0)
+    lengths = [random.randint(3, 30) for _ in range(count)]
+    return [("a" * n, "b" * (n + random.randint(0, 5))) for n in lengths]
+
+
+@pytest.mark.parametrize(("first", "second"), [(10, 50), (0, 199), (150, 20), (197, 200)])
+def test_stray_blank_lines_that_shift_the_pairs_are_refused(tmp_path, first, second):
+    sources, targets = map(list, zip(*translations(200), strict=True))
+    sources.insert(first, "")
+    targets.insert(second, " ")
+    aligned(tmp_path / "a", ["en", "de"], list(zip(sources, targets, strict=True)))
+    with pytest.raises(InputError, match=rf"a\.en:{min(first, second) + 1}: .*shifted"):
+        read(LANGUAGES, tmp_path / "a")
+
+
+def test_empty_texts_on_both_sides_shift_nothing(tmp_path):
+    pairs = translations(200)
+    pairs[10], pairs[50] = ("", "b"), ("a", "")
+    aligned(tmp_path / "a", ["en", "de"], pairs)
+    assert read(LANGUAGES, tmp_path / "a") == (
+        list(filter(all, pairs)),
+        [(11, "empty"), (51, "empty")],
+    )
+
+
+def test_files_that_differ_only_in_blank_lines_are_told_so(tmp_path):
+    (tmp_path / "a.en").write_text("a\n\nb\n")
+    (tmp_path / "a.de").write_text("a\nb\n")
+    with pytest.raises(InputError, match="differ in their blank lines"):
+        read(LANGUAGES, tmp_path / "a")
 
 
 def test_unequal_files_are_refused_with_both_counts(tmp_path):
@@ -94,7 +128,7 @@ def test_two_tabbed_columns_need_no_header_but_a_header_is_not_taken_for_a_pair(
     rows = "".join(f"{source}\t{target}\n" for source, target in PAIRS)
     (tmp_path / "a.tsv").write_text(rows)
     assert read(PLAIN, tmp_path / "a.tsv") == (PAIRS, [])
-    for header in "de\ten\n", '"de"\t"en"\n', "A title\t\ntarget\tsource\n":
+    for header in "de\ten\n", '"de"\t"en"\n', "A title\t\n", "German\tEnglish\n":
         (tmp_path / "a.tsv").write_text(header + rows)
         with pytest.raises(InputError, match="No column"):
             read(PLAIN, tmp_path / "a.tsv")
@@ -105,6 +139,30 @@ def test_a_tabbed_file_with_every_field_quoted_and_its_header_in_capitals(tmp_pa
         writer = csv.writer(file, delimiter="\t", quoting=csv.QUOTE_ALL)
         writer.writerows([("SOURCE", "Target"), *PAIRS])
     assert read(PLAIN, tmp_path / "a.tsv") == (PAIRS, [])
+
+
+@pytest.mark.parametrize(
+    ("written", "pairs"),
+    [
+        ('a\t"b\nc"\n"d\te"\tf\n', [("a", "b\nc"), ("d\te", "f")]),
+        ('"a, b"\tc\nd\te\n', [("a, b", "c"), ("d", "e")]),
+        ('"a, b"\tc, d\n', [('"a, b"', "c, d")]),
+        ('"Yes"\t"Ja"\na\tb\n', [('"Yes"', '"Ja"'), ("a", "b")]),
+        ('a\t"b\nc\td"\n', [("a", '"b'), ("c", 'd"')]),
+        ('"""a"" b"\t"c\n', [('"a" b', '"c')]),
+    ],
+)
+def test_quotes_between_tabs_are_quoting_only_if_a_writer_made_them(tmp_path, written, pairs):
+    (tmp_path / "a.tsv").write_text(f"source\ttarget\n{written}")
+    assert read(PLAIN, tmp_path / "a.tsv") == (pairs, [])
+
+
+def test_a_row_above_the_header_and_a_name_used_twice_are_reported(tmp_path):
+    (tmp_path / "a.csv").write_text("A title\na,b\nsource,target\nc,d\n")
+    assert read(PLAIN, tmp_path / "a.csv") == ([("c", "d")], [(2, "unreadable")])
+    (tmp_path / "a.csv").write_text("source,target,target\na,b,c\n")
+    with pytest.raises(InputError, match="Two columns are called target"):
+        read(PLAIN, tmp_path / "a.csv")
 
 
 def test_an_unclosed_quote_does_not_swallow_rows(tmp_path):

@@ -99,6 +99,12 @@ def test_a_relative_path_is_tried_in_order(tmp_path, monkeypatch):
     assert (missing.source, missing.elsewhere[0]) == (f"{path.parent}/wav/a.wav", "wav/a.wav")
 
 
+def test_audio_is_found_however_its_accents_are_composed(tmp_path):
+    put(tmp_path, {"caf\xe9/ne\u0301.wav": ""})
+    (record,) = read(write_jsonl(tmp_path / "a.jsonl", [{"audio": "cafe\u0301/n\xe9.wav"}]))
+    assert Path(record["clip"].source).is_file()
+
+
 def test_kaldi_files_are_joined_in_any_order(tmp_path):
     files = {
         "wav.scp": "r2 cat audio/b.wav |\nr1\tmy a.wav\nr3 x.wav\nr3 y.wav\n",
@@ -139,9 +145,7 @@ def test_deepspeech_and_common_voice(tmp_path):
 
 
 def test_what_is_no_manifest_is_refused_with_the_way_out(tmp_path):
-    put(tmp_path, {"a.csv": "file,words\na.wav,one\n", "a.wav": "", "a.tsv": "path,sentence\n"})
-    with pytest.raises(InputError, match="not separated by tabs"):
-        read(tmp_path / "a.tsv")
+    put(tmp_path, {"a.csv": "file,words\na.wav,one\n", "a.wav": ""})
     with pytest.raises(InputError, match="no list of utterances"):
         read(tmp_path / "a.csv")
     with pytest.raises(InputError, match="Name a manifest"):

@@ -6,6 +6,7 @@ from spacy.vocab import Vocab
 
 from helpers import read, tagged, write_jsonl
 from surefoot.errors import InputError
+from surefoot.tasks.tagging import docbin
 from surefoot.tasks.tagging.schemes import check_labels, to_iob2
 
 TOKENS = ["New", "York", "Boston", "#", "#tag", "Acme"]
@@ -208,5 +209,48 @@ def test_a_title_and_quoted_cells_are_not_read_as_labels(tmp_path):
     assert tagged(rows) == [(["Bo", "in", "Lund"], ["B-PER", "O", "B-LOC"])]
     assert [(row.line, row.code) for row in rejected] == [(1, "bad-tag")]
     (tmp_path / "b.tsv").write_text('"Bo"\t"B-PER"\n"in"\t"O"\n')
-    rows, (row,) = read(tmp_path / "b.tsv")
-    assert not rows and "is in quotes" in row.message
+    assert tagged(read(tmp_path / "b.tsv")[0]) == [(["Bo", "in"], ["B-PER", "O"])]
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        "\n\nToken\tTag\nMain\tStreet\n,\tO\n\n5\tNumber\n",
+        "Our words, and their tags\t\n\nword\tlabel\nMain\tStreet\n,\tO\n\n5\tNumber\n",
+        "label\ttoken\nStreet\tMain\nO\t,\n\nlabel\ttoken\nNumber\t5\n",
+        "word\tpos\tlabel\nMain\tNN\tStreet\n,\tP\tO\n\n5\tCD\tNumber\n",
+        'Main\tStreet\n","\tO\n\t\n5\tNumber\n',
+        'token,tag\nMain,Street\n",",O\n,\n5,Number\n',
+        "sep=;\ntoken;tag\nMain;Street\n,;O\n;\n5;Number\n",
+        "Main|Street\n,|O\n\n5|Number\n",
+    ],
+)
+def test_bare_labels_as_a_spreadsheet_saves_them(tmp_path, saved):
+    (tmp_path / "a.txt").write_text(saved)
+    rows, rejected = read(tmp_path / "a.txt")
+    expected = [(["Main", ","], ["B-Street", "O"]), (["5"], ["B-Number"])]
+    assert (tagged(rows), rejected) == (expected, [])
+
+
+def test_a_title_is_no_token_with_a_bare_label(tmp_path):
+    (tmp_path / "a.tsv").write_text("Yearly report\n\nMain\tStreet\n5\tNumber\n")
+    rows, rejected = read(tmp_path / "a.tsv")
+    assert (len(rows), [(row.line, row.code) for row in rejected]) == (1, [(1, "length-mismatch")])
+
+
+def test_sentences_that_only_a_column_tells_apart_are_not_read_as_one(tmp_path):
+    (tmp_path / "a.tsv").write_text("1\tBo\tB-PER\n1\tran\tO\n2\tAl\tB-PER\n2\tsat\tO\n")
+    with pytest.raises(InputError, match="blank line between them"):
+        read(tmp_path / "a.tsv")
+
+
+def test_a_docbin_gives_its_texts_to_predict_on(tmp_path):
+    docs = [Doc(Vocab(), ["a", "\n", "b", "."], [True, False, False, False]), Doc(Vocab(), [])]
+    DocBin(["LEMMA"], docs=docs).to_disk(tmp_path / "a.spacy")
+    first, second = {"text": docs[0].text, "tokens": ["a", "b", "."]}, {"text": "", "tokens": []}
+    assert docbin.inputs(tmp_path / "a.spacy") == [(1, first), (2, second)]
+    with pytest.raises(InputError, match="without entities"):
+        read(tmp_path / "a.spacy")
+    (tmp_path / "a.spacy").write_bytes((tmp_path / "a.spacy").read_bytes() * 2)
+    with pytest.raises(InputError, match="More follows"):
+        read(tmp_path / "a.spacy")

@@ -11,8 +11,8 @@ from surefoot.foreign.logs.series import NUMBER, Line, Log, numbers
 
 _COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _PAIR = re.compile(rf"""(?<![\w/.-])([A-Za-z][\w/.-]{{0,80}})['"]?\s?[=:] ?['"]?({NUMBER})(?!\w)""")
-_ICEFALL = re.compile(r"Epoch (\d+), (?:batch (\d+),|(validation))")
-_LIGHTNING = re.compile(r"Epoch (\d+):.*? (\d+)/(\d+) \[(.*)\]")
+_ICEFALL = re.compile(r"Epoch (\d{1,9}), (?:batch (\d{1,12}),|(validation))")
+_LIGHTNING = re.compile(r"Epoch (\d{1,9}):.{0,1000}? (\d{1,12})/(\d{1,12}) \[(.*)\]")
 _SPACY_COLUMN = re.compile(r"LOSS [\w.]+|[\w.#]+")
 _NAMES = {
     "icefall": r"icefall|\[(?:asr_datamodule|scaling|train)\.py:\d+\]",

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from surefoot.data.text import open_bytes, open_text
+from surefoot.data import text
 from surefoot.errors import InputError
 from surefoot.foreign.logs import console, tables, trainer
 from surefoot.foreign.logs.series import Log
@@ -10,18 +10,16 @@ from surefoot.foreign.logs.series import Log
 # What a folder is searched for, the most telling first.
 _PATTERNS = "log-train-*", "trainer_state.json", "metrics.csv", "*tfevents*", "*.log", "*.out"
 _DEEPEST = 4
-_HEAD = 1 << 16
 
 
 def read_log(path: Path) -> Log:
     if not path.exists():
         raise InputError(f"{path} does not exist. Give a log, or a folder that has one.")
     files = _in_folder(path) if path.is_dir() else [path]
-    with open_bytes(files[0]) as file:
+    with text.open_bytes(files[0]) as file:
         if b"brain.Event:" in file.read(64):
             return tables.read_events(files)
-    with open_text(files[0]) as file:
-        head = file.read(_HEAD)
+    head = text.head(files[0])
     if trainer.is_state(head):
         return trainer.read_state(files[0])
     if header := tables.header_in(head):

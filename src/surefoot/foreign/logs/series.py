@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from surefoot.data.text import printable
+
 Code = Literal[
     "bad-examples",
     "loss-scale-collapse",
@@ -128,7 +130,7 @@ def numbers(row: Mapping[str, object]) -> dict[str, float]:
     found = {}
     for name, value in row.items():
         if isinstance(value, int | float | str) and _NUMBER.fullmatch(str(value).strip()):
-            found[name] = float(value)
+            found[name] = float(str(value))  # as text, no whole number is too large
     return found
 
 
@@ -137,5 +139,5 @@ _NUMBER = re.compile(NUMBER)
 
 
 def _short(line: Line) -> Line:
-    text = line.text.strip()
+    text = printable(line.text.strip())
     return line._replace(text=text if len(text) <= _LONGEST else f"{text[:_LONGEST]}...")

@@ -1,12 +1,11 @@
 """Logs that hold only figures: Lightning's `metrics.csv`, and TensorBoard's event files."""
 
-import csv
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
-from surefoot.data.text import lines
-from surefoot.errors import InputError
+from surefoot.data import quoting, text
 from surefoot.foreign.logs import trainer
 from surefoot.foreign.logs.series import Line, Log, numbers
 
@@ -16,30 +15,28 @@ _TAGS = {"train/grad_norm": "transformers", "train/tot_loss": "icefall", "hp_met
 
 def header_in(head: str) -> tuple[int, str] | None:
     """The line and the separator of a table's header that has steps. A title may stand above."""
-    for number, text in enumerate(head.lower().split("\n")[:_LINES_OF_TITLE], 1):
-        for separator in ",;\t":
-            if separator in text and "step" in (n.strip('"\r ') for n in text.split(separator)):
+    filled = ((n, line) for n, line in enumerate(head.split("\n"), 1) if line.strip())
+    for number, line in islice(filled, _LINES_OF_TITLE):
+        for separator in quoting.SEPARATORS:
+            if separator in line and "step" in _names(line, separator):
                 return number, separator
     return None
 
 
 def read_csv(path: Path, header: int, separator: str) -> Log:
-    log, names = Log("lightning"), list[str]()
-    rows = csv.reader(
-        (t * (n >= header) for n, t in enumerate(lines(path), 1)), delimiter=separator
-    )
-    try:
-        for cells in filter(None, rows):
-            if not names:
-                names = [name.strip().lower() for name in cells]
-                continue
-            cells = [cell.replace(",", ".") for cell in cells]  # as a spreadsheet may save them
-            row = numbers(dict(zip(names, cells, strict=False)))
-            line = Line(str(path), rows.line_num, _shown(row))
-            log.add(row, row.get("step", log.rows), line)
-    except csv.Error as error:
-        raise InputError(f"{path}:{rows.line_num}: {error}. Mend that line.") from error
+    """Line by line, since a log may be cut short, or pasted among other text."""
+    log, lines = Log("lightning"), islice(enumerate(text.lines(path), 1), header - 1, None)
+    names = _names(next(lines, (0, ""))[1], separator)
+    for number, line in lines:
+        # A spreadsheet may save them with decimal commas.
+        cells = [cell.replace(",", ".") for cell in quoting.cells_of(line, separator)]
+        if row := numbers(dict(zip(names, cells, strict=False))):
+            log.add(row, row.get("step", log.rows), Line(str(path), number, _shown(row)))
     return log
+
+
+def _names(line: str, separator: str) -> list[str]:
+    return [name.strip('"\r ').lower() for name in line.split(separator)]
 
 
 def read_events(paths: list[Path]) -> Log:

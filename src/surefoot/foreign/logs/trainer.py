@@ -5,11 +5,12 @@ import math
 import re
 from pathlib import Path
 
-from surefoot.data.text import lines
+from surefoot.data.text import pieces, too_large
 from surefoot.errors import InputError
 from surefoot.foreign.logs.series import Line, Log, numbers
 
 _HISTORY = re.compile(r'"log_history"\s*:\s*\[')
+_MOST_CHARACTERS = 1 << 28  # over a million entries
 _BETWEEN = re.compile(r"[\s,]*")
 
 
@@ -28,7 +29,7 @@ def is_state(head: str) -> bool:
 
 def read_state(path: Path) -> Log:
     """Entry by entry, which gives each its line, and reads a file that was cut short."""
-    text, log, decoder = "\n".join(lines(path)), Log("transformers"), json.JSONDecoder()
+    text, log, decoder = _whole(path), Log("transformers"), json.JSONDecoder()
     if not (opening := _HISTORY.search(text)):
         raise InputError(f"{path} has no log_history. Give a Trainer's trainer_state.json.")
     end, counted, number = opening.end(), 0, 1
@@ -36,10 +37,21 @@ def read_state(path: Path) -> Log:
         number, counted = number + text.count("\n", counted, gap.end()), gap.end()
         try:
             entry, end = decoder.raw_decode(text, gap.end())
-        except (json.JSONDecodeError, RecursionError) as error:
+            shown = json.dumps(entry)
+        except (ValueError, RecursionError) as error:
             if "}" not in text[gap.end() :]:
                 break
             raise InputError(f"{path}:{number}: this entry is not JSON. Mend it.") from error
         row = numbers(entry)
-        add(log, row, row.get("step", log.rows), Line(str(path), number, json.dumps(entry)))
+        add(log, row, row.get("step", log.rows), Line(str(path), number, shown))
     return log
+
+
+def _whole(path: Path) -> str:
+    """With any bad bytes, which a path or a note in it may have, and which change no figure."""
+    text = ""
+    for piece in pieces(path):
+        text += piece
+        if len(text) > _MOST_CHARACTERS:
+            raise too_large(path, f"{_MOST_CHARACTERS:,} characters")
+    return text

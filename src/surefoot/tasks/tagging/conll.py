@@ -2,22 +2,24 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby, islice, pairwise
 from pathlib import Path
 
-from surefoot.data import text
-from surefoot.data.records import Record
+from surefoot.data import quoting, text
+from surefoot.data.records import Rows
 from surefoot.errors import BadExample
 from surefoot.protocols import Chunk
 from surefoot.tasks.tagging.schemes import OUTSIDE, UNKNOWN, has_prefix
 
 SUFFIXES = (".conll", ".conllu", ".conll03", ".iob", ".iob2", ".bio", ".bilou", ".tsv", ".txt")
-_SAMPLE_LINES = 20_000
+_SAMPLE_LINES, _LINES_OF_TITLE = 20_000, 10
+_SAMPLE_CHARACTERS = 1 << 22
 _SPACES = re.compile("[ \t]+")
 _TEXT = "# text = "
-_HEADER = re.compile(r"(?=.*\b(tokens?|words?|form)\b).*\b(tags?|labels?|ner|ner_tags?)\b.*", re.I)
+_TOKEN_NAME = re.compile(r"\b(tokens?|words?|form)\b", re.I)
+_TAG_NAME = re.compile(r"\b(tags?|labels?|ner|ner_tags?)\b", re.I)
 _PHRASES = frozenset("NP VP PP ADJP ADVP SBAR PRT CONJP INTJ LST UCP NC VC PC".split())
 
 
@@ -26,27 +28,33 @@ class Layout:
     """How one file is laid out. Columns count from 0."""
 
     separator: str
-    """A tab; a space, for any run of blanks; or "|", for a sentence on each line."""
+    """Between columns, where a space is any run of blanks. Empty for a sentence on each line."""
     columns: int = 0
     token: int = 0
     tag: int = -1
     prefixed: bool = False
     """Whether its tags are mostly like B-LOC, so that a bare word among them is no label."""
+    quoted: bool = False
+    """Whether a spreadsheet saved it, and so wrote the token , as "," """
+    header: str | None = None
+    start: int = 1
+    """The first line below a title."""
 
     def cells(self, line: str) -> list[str]:
         if self.separator == "\t" and "\t" in line.strip():
-            return [cell.strip(" ") for cell in line.rstrip(" \t").split("\t")]
-        return _SPACES.split(line.strip(" \t"))
-
-    def is_header(self, line: str) -> bool:
-        tagged = self.separator == "|" or any(map(_is_tag, self.cells(line)))
-        return not tagged and bool(_HEADER.fullmatch(line.strip()))
+            cells = [cell.strip(" ") for cell in line.rstrip(" \t").split("\t")]
+        elif self.separator in " \t":
+            cells = _SPACES.split(line.strip(" \t"))
+        else:
+            cells = quoting.cells_of(line.rstrip(f"{self.separator} \t"), self.separator)
+            return [cell.strip(" ") for cell in cells]
+        return list(map(quoting.unquoted, cells)) if self.quoted else cells
 
     def is_note(self, line: str) -> bool:
         """A comment or a document mark. A line that starts with # may instead be a hashtag."""
         if not line.startswith("#"):
             return line.startswith("-DOCSTART-")
-        if self.separator == "|":
+        if not self.separator:
             return "|" not in line
         if self.separator == "\t" and line.startswith("# ") and "\t" not in line:
             return True
@@ -57,22 +65,23 @@ class Layout:
 
 
 def split(path: Path, layout: Layout) -> Iterator[Chunk]:
-    for chunk in text.chunks(path, paragraphs=layout.separator != "|"):
+    for chunk in text.chunks(path, paragraphs=bool(layout.separator)):
         yield chunk._replace(content=(layout, chunk.content))
 
 
 def sniff(path: Path, token_column: int | None, tag_column: int | None, tagged: bool) -> Layout:
     """Work out the layout from the start of the file. The given columns count from 1."""
-    with text.open_text(path) as file:
-        head = islice(iter(lambda: file.readline(1 << 20), ""), _SAMPLE_LINES)
-        lines = [line.rstrip("\n") for line in head if line.strip()]
-    lines = [line for line in lines if not line.startswith(("#", "-DOCSTART-"))] or lines
-    if not lines:
+    sample = _sample(path)
+    if not (lines := [line for line in sample if line.strip()]):
         return Layout("\t")
-    if 2 * sum(all("|" in item for item in line.split()) for line in lines) > len(lines):
-        return Layout("|")
-    layout = Layout("\t" if 2 * sum("\t" in line.strip() for line in lines) > len(lines) else " ")
-    table = [layout.cells(line) for line in lines]
+    lines = [line for line in lines if not line.startswith(("#", "-DOCSTART-"))] or lines
+    if not (separator := _separator(lines, parted=_is_parted(sample))):
+        return Layout("")
+    layout = _with_header(Layout(separator, quoted=_is_quoted(lines)), sample)
+    above = set(sample[: layout.start]) if layout.header else set()
+    table = [layout.cells(line) for line in lines if line not in above and _is_filled(layout, line)]
+    if not table:
+        return layout
     width, fitting = Counter(map(len, table)).most_common(1)[0]
     if (tagged and width < 2) or 2 * fitting < len(table):
         raise text.UnreadableFile(
@@ -85,11 +94,93 @@ def sniff(path: Path, token_column: int | None, tag_column: int | None, tagged: 
         reason = f"It has {width} columns. Lower options.token_column or options.tag_column."
         raise text.UnreadableFile(path, 1, reason)
     columns = list(zip(*(cells for cells in table if len(cells) == width), strict=True))
-    token = token_column - 1 if token_column else _token_column(path, columns)
+    named = token_column or _named(layout, width, _TOKEN_NAME)
+    token = named - 1 if named else _token_column(path, columns)
+    # "tag" may name parts of speech, so a column that shows entity tags goes before the name.
+    if tagged and not any(map(_holds_tags, columns[token + 1 :])):
+        tag_column = tag_column or _named(layout, width, _TAG_NAME)
     tag = tag_column - 1 if tag_column else _tag_column(path, columns, token) if tagged else token
+    grouped = not token_column and 0 < token <= tag and 1 < len(set(columns[0])) < len(columns[0])
+    if grouped and not _is_parted(sample):
+        reason = "Its first column tells sentences apart. Leave a blank line between them too."
+        raise text.UnreadableFile(path, 1, reason)
     labels = [cell for cell in columns[tag] if cell not in (OUTSIDE, UNKNOWN)]
     prefixed = tagged and 2 * sum(map(has_prefix, labels)) > len(labels)
     return replace(layout, columns=width, token=token, tag=tag, prefixed=prefixed)
+
+
+def _sample(path: Path) -> list[str]:
+    sample, size = [], 0
+    for line in islice(text.lines(path, prose=False), _SAMPLE_LINES):
+        sample.append(line[:_SAMPLE_CHARACTERS])
+        if (size := size + len(line)) > _SAMPLE_CHARACTERS:
+            break
+    return sample
+
+
+def _is_parted(sample: list[str]) -> bool:
+    """Whether a blank line, or a spreadsheet's empty row, stands between two others."""
+    return sum(filled for filled, _ in groupby(bool(s.strip().strip(",;|")) for s in sample)) > 1
+
+
+def _separator(lines: list[str], parted: bool) -> str:
+    def most(holds: Callable[[str], object]) -> bool:
+        return 2 * sum(map(bool, map(holds, lines))) > len(lines)
+
+    if most(lambda line: "|" in line and all("|" in item for item in _SPACES.split(line.strip()))):
+        sentences = sum(" " in line.strip() for line in lines) > len(lines) / 4
+        return "|" if not sentences and (parted or any("|I-" in one for one in lines)) else ""
+    if most(lambda line: "\t" in line.strip()):
+        return "\t"
+    for separator in ",;":
+        if most(
+            re.compile(rf"[^ {separator}]{separator} ?[^ {separator}]++[\s{separator}]*+$").search
+        ):
+            return separator
+    return " "
+
+
+def _is_quoted(lines: list[str]) -> bool:
+    """In a file with no quoting, a quotation mark is a token sooner or later."""
+    cells = [cell for line in lines if '"' in line for cell in line.split("\t")]
+    marked = [cell for cell in cells if '"' in cell]
+    inner = list(map(quoting.unquoted, marked))
+    if not marked or any(a == b for a, b in zip(inner, marked, strict=True)):
+        return False
+    return all(line.endswith('"') for line in lines) or all({",", '"'} & set(c) for c in inner)
+
+
+def _with_header(layout: Layout, sample: list[str]) -> Layout:
+    """Only a title, of another width than the header and with no tag, may stand above it."""
+    widths = set()
+    filled = ((n, line) for n, line in enumerate(sample, 1) if _is_filled(layout, line))
+    for number, line in islice(filled, _LINES_OF_TITLE):
+        cells = layout.cells(line)
+        if line.startswith(("# ", "-DOCSTART-")):
+            continue
+        if any(map(_is_tag, cells)):
+            break
+        is_row = layout.separator != "\t" or "\t" in line.strip()
+        if (
+            is_row
+            and len(cells) not in widths
+            and _TOKEN_NAME.search(line)
+            and _TAG_NAME.search(line)
+        ):
+            return replace(layout, header=line, start=number)
+        widths.add(len(cells) * is_row)
+    return layout
+
+
+def _named(layout: Layout, width: int, name: re.Pattern[str]) -> int | None:
+    """The one column, from 1, that the header calls so."""
+    names = layout.cells(layout.header) if layout.header else []
+    found = [number for number, cell in enumerate(names, 1) if name.fullmatch(cell)]
+    return found[0] if len(found) == 1 and len(names) == width else None
+
+
+def _is_filled(layout: Layout, line: str) -> bool:
+    return bool(line.strip().strip(layout.separator))
 
 
 def _token_column(path: Path, columns: list[tuple[str, ...]]) -> int:
@@ -127,32 +218,33 @@ def _is_tag(cell: str) -> bool:
     return cell == OUTSIDE or has_prefix(cell)
 
 
-def records(chunk: Chunk) -> Iterator[tuple[int, Record | BadExample]]:
+def records(chunk: Chunk) -> Rows:
     """Each sentence with its first line, or the first line that spoils it with the reason."""
     layout, content = chunk.content
-    lines = ((n, line.lstrip("\ufeff")) for n, line in text.numbered_lines(content, chunk.line))
-    if layout.separator == "|":
-        sentences = ([numbered] for numbered in lines if numbered[1].strip())
-    else:
-        runs = groupby(lines, key=lambda numbered: bool(numbered[1].strip()))
+    numbered = enumerate(text.split_lines(content), chunk.line)
+    lines = islice(numbered, max(0, layout.start - chunk.line), None)
+    if layout.separator:
+        runs = groupby(lines, key=lambda one: bool(one[1].strip().strip(layout.separator)))
         sentences = (list(run) for filled, run in runs if filled)
+    else:
+        sentences = ([one] for one in lines if one[1].strip())
+    decoded = text.is_decoded(content)
     for sentence in sentences:
-        yield from _sentence(layout, sentence)
+        yield from _sentence(layout, sentence, decoded)
 
 
-def _sentence(
-    layout: Layout, lines: list[tuple[int, str]]
-) -> Iterator[tuple[int, Record | BadExample]]:
+def _sentence(layout: Layout, lines: list[tuple[int, str]], decoded: bool) -> Rows:
     pairs: list[tuple[str, str]] = []
     raw, first = None, 0
     for number, line in lines:
-        if layout.is_note(line):
+        if line[0] in "#-" and layout.is_note(line):
             if line.startswith(_TEXT):
-                raw = line.removeprefix(_TEXT)
-        elif number > 1 or not layout.is_header(line):
+                raw = text.printable(line.removeprefix(_TEXT))
+        elif line != layout.header:
             first = first or number
             try:
-                text.check_decoded(line)
+                if not decoded:
+                    text.check_decoded(line)
                 pairs += _pairs(layout, line)
             except BadExample as problem:
                 yield number, problem
@@ -163,10 +255,10 @@ def _sentence(
 
 
 def _pairs(layout: Layout, line: str) -> list[tuple[str, str]]:
-    if layout.separator == "|":
-        items = line.split()
+    if not layout.separator:
+        items = _SPACES.split(line.strip())
         if bad := next((item for item in items if "|" not in item), None):
-            raise BadExample("length-mismatch", f"{bad!r} has no tag. Write it as word|tag.")
+            raise BadExample("length-mismatch", f"{bad!r:.60} has no tag. Write it as word|tag.")
         bars = min(2, *(item.count("|") for item in items))  # any more belong to the word
         return [(parts[0], parts[-1]) for parts in (item.rsplit("|", bars) for item in items)]
     cells = layout.cells(line)
@@ -176,10 +268,19 @@ def _pairs(layout: Layout, line: str) -> list[tuple[str, str]]:
             f"{len(cells)} columns where the file has {layout.columns}: {line!r:.60}. "
             "Give each token its tag, and leave a blank line between sentences.",
         )
-    if layout.prefixed and cells[layout.tag] != UNKNOWN and not _is_tag(cells[layout.tag]):
+    token, tag = cells[layout.token], cells[layout.tag]
+    if tag in (OUTSIDE, UNKNOWN) or has_prefix(tag):
+        return [(token, tag)]
+    if layout.prefixed:
         raise BadExample(
             "bad-tag",
-            f"{cells[layout.tag]!r} has no prefix, unlike the file's other tags: {line!r:.60}. "
+            f"{tag!r:.60} has no prefix, unlike the file's other tags: {line!r:.60}. "
             "Correct the tag, or remove the line if it is a title.",
         )
-    return [(cells[layout.token], cells[layout.tag])]
+    if layout.separator == "\t" and cells[1:] and "\t" not in line.strip():
+        raise BadExample(
+            "length-mismatch",
+            f"No tab parts a token from a tag: {line!r:.60}. Add one, or remove the line if it "
+            "is a title.",
+        )
+    return [(token, tag)]

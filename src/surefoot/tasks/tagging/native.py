@@ -25,10 +25,13 @@ def check(record: Mapping[str, Any]) -> Example:
         return _from_tags(strings(record["tokens"], "tokens"), tags, record.get("text"))
     if record.get("text") is not None and record.get("spans") is not None:
         return _from_spans(record["text"], record["spans"])
-    raise BadExample(
-        "missing-field",
-        f'A row needs "tokens" and "tags", or "text" and "spans". It has: {", ".join(record)}.',
-    )
+    if "paragraphs" in record:
+        raise BadExample(
+            "missing-field", "This is spaCy 2's JSON. Run `spacy convert` on the file."
+        )
+    has = ", ".join(record)
+    message = f'A row needs "tokens" and "tags", or "text" and "spans". It has: {has:.200}.'
+    raise BadExample("missing-field", message)
 
 
 def _from_tags(tokens: list[str], tags: object, text: object) -> Example:

@@ -58,16 +58,14 @@ class _Texts:
 
     def _rows(self, path: Path) -> Iterator[tuple[int, Any]]:
         if suffix(path) in records.SUFFIXES:
-            return (row for chunk in records.split(path) for row in records.records(chunk))
+            return records.read(path)
         if suffix(path) in tables.SUFFIXES:
-            chunks = tables.split(path, self._fields)
-            return (row for chunk in chunks for row in tables.records(chunk))
-        return enumerate(text.lines(path), 1)
+            return tables.read(path, self._fields)
+        return text.checked_lines(path)
 
     def _texts_of(self, row: str | records.Record | BadExample) -> list[str]:
         if isinstance(row, BadExample):
             raise row
         if isinstance(row, str):
-            text.check_decoded(row)
             return [row]
         return [one for field in self._fields for one in records.texts(row, field)]

@@ -10,14 +10,15 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from surefoot.data import text
-from surefoot.errors import BadExample, InputError, require
+from surefoot.data import quoting, text
+from surefoot.errors import InputError, require
 
 Vocabulary = dict[str, Any]
 PAD, START, END, UNKNOWN = SPECIALS = "<blank>", "<s>", "</s>", "<unk>"  # as OpenNMT names them
 SPACE = "▁"
+_MOST = 1 << 26  # bytes or characters: some millions of tokens
 _FILLER = re.compile(r"<unused\d+>|averyunlikelytoken\d*")
-_WITH_NUMBER = re.compile(r"(\S+)[\t ](-?\d+(?:\.\d+)?(?:e[-+]?\d+)?)")
+_WITH_NUMBER = re.compile(r"(\S+)(?:[\t ]+|[,;])(-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?)")
 
 
 def fillers(size: int, multiple: int) -> list[str]:
@@ -49,29 +50,30 @@ def sentencepiece_in(path: Path) -> bytes | None:
     """The file's content, if it is a SentencePiece model."""
     with text.open_bytes(path) as file:
         # A SentencePiece model opens with its first piece: a field, its length, and a field again.
-        if re.match(rb"\n.\n[\x01-\x1f][^\r\n]+\x15", file.read(64), re.DOTALL):
-            file.seek(0)
-            return file.read()
-    return None
+        is_model = re.match(rb"\n.\n[\x01-\x1f][^\r\n]+\x15", file.read(64), re.DOTALL)
+    return text.read_bytes(path, _MOST) if is_model else None
 
 
 def _read_one(path: Path) -> Vocabulary:
     if content := sentencepiece_in(path):
         return from_sentencepiece(content, path)
-    lines = []
-    for number, line in enumerate(text.lines(path), 1):
-        try:
-            text.check_decoded(line)
-        except BadExample as problem:
-            raise InputError(f"{path}:{number}: {problem}") from None
-        lines += [line] if line else []
-    if not any(is_real(line) for line in lines if line.strip()):
+    every = text.split_lines(text.read(path, _MOST))
+    if all(line.startswith('"') for line in every if line.strip()) and len(every) > 1:
+        every = ["\t".join(map(quoting.unquoted, line.split("\t"))) for line in every]
+    lines, filled = list(filter(None, every)), list(filter(None, map(str.strip, every)))
+    if not any(map(is_real, filled)):
         raise InputError(f"{path} has no tokens. Write one on each line.")
-    numbered = [match for line in lines if (match := _WITH_NUMBER.fullmatch(line))]
-    if len(numbered) == len(lines):  # OpenNMT-py's counts, or SentencePiece's scores
+    numbered = [match for line in filled if (match := _WITH_NUMBER.fullmatch(line))]
+    if len(numbered) == len(filled):  # OpenNMT-py's counts, or SentencePiece's scores
         if any(match[2].startswith("-") and "." in match[2] for match in numbered):
             return _scored("unigram", {match[1]: float(match[2]) for match in numbered})
         lines = [match[1] for match in numbered]
+    elif 2 * sum("\t" in match[0] for match in numbered) >= len(filled):
+        odd = next(line for line in filled if not _WITH_NUMBER.fullmatch(line))
+        raise InputError(
+            f"{path}:{[line.strip() for line in every].index(odd) + 1}: {odd!r:.60} is not a token "
+            "and a number, as the other lines are. Mend it, or remove it if it is a header."
+        )
     tokens = [token for line in lines for token in line.split() or [SPACE]]
     single = SPACE in tokens and all(len(token) == 1 for token in tokens if is_real(token))
     return of("characters", tokens) if single else of("words", " ".join(lines).split())

@@ -7,14 +7,15 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from surefoot.data.records import Record
+from surefoot.data import records
+from surefoot.data.records import Record, Rows
 from surefoot.data.sources import suffix
 from surefoot.data.tables import SUFFIXES as TABLES
 from surefoot.errors import BadExample
 from surefoot.protocols import Chunk
 from surefoot.tasks.speech.audio import Clip
 from surefoot.tasks.speech.manifests import finding, formats, kaldi, lhotse
-from surefoot.tasks.speech.manifests.fields import Places, Rows, named
+from surefoot.tasks.speech.manifests.fields import Places, named
 
 _CHUNK_UTTERANCES = 256
 
@@ -95,14 +96,14 @@ def _rows(path: Path, kind: str | None) -> Rows:
     elif not formats.holds_objects(path):
         yield from formats.table(path, kind)
     elif kind == "cuts":
-        yield from lhotse.cuts(formats.objects(path))
+        yield from lhotse.cuts(records.read(path))
     elif kind == "recordings":
-        yield from lhotse.recordings(formats.objects(path))
+        yield from lhotse.recordings(records.read(path))
     elif kind == "supervisions":
         recordings = finding.recordings_of(path)
-        yield from lhotse.supervisions(formats.objects(path), recordings, formats.objects)
+        yield from lhotse.supervisions(records.read(path), recordings)
     else:
-        yield from formats.objects(path)
+        yield from records.read(path)
 
 
 def _chunks(path: Path, kind: str | None, rows: Rows) -> Iterator[Chunk]:

@@ -3,17 +3,16 @@
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from surefoot.data.records import Record
+from surefoot.data.sources import spelled
 from surefoot.errors import BadExample
 from surefoot.tasks.speech.audio import Clip, words_of
-
-Rows = Iterator[tuple[int, Record | BadExample]]
-"""Line numbers, each with a row or the reason that there is none."""
 
 
 class Places:
@@ -29,7 +28,7 @@ class Places:
         names = [os.path.expanduser(name) for name in spellings]
         names += [name.replace("\\", "/") for name in names if "\\" in name]
         tried = list(dict.fromkeys(os.path.join(f, n) for f in self._folders for n in names))
-        if found := next(filter(os.path.exists, tried), None):
+        if found := next(filter(os.path.exists, chain(tried, map(spelled, tried))), None):
             return Clip(os.path.realpath(found) if ".." in found else os.path.abspath(found))
         return Clip(os.path.abspath(tried[0]), elsewhere=tuple(tried[1:]))
 

@@ -1,12 +1,11 @@
 """From what a user names to the files that stand for its manifests."""
 
-import glob
 import os
 from collections.abc import Iterable
 from pathlib import Path
 
 from surefoot.data import records, tables
-from surefoot.data.sources import expand, suffix
+from surefoot.data.sources import expand, matches, suffix
 from surefoot.errors import InputError
 from surefoot.tasks.speech.manifests import common_voice, kaldi
 from surefoot.tasks.speech.manifests.formats import kind_of
@@ -18,9 +17,8 @@ _MANIFESTS = (*records.SUFFIXES, *tables.SUFFIXES, ".scp")
 def find(patterns: Iterable[str], audio: bool) -> list[Path]:
     """With `audio`, audio files count too, and recordings that are named alone stay alone."""
     found: dict[Path, Path] = {}
-    for pattern in map(os.path.expanduser, patterns):
-        matches = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
-        for match in sorted(matches) or [pattern]:
+    for pattern in patterns:
+        for match in matches(pattern) or [pattern]:
             folder = os.path.isdir(match)
             for path in _in_folder(Path(match), audio) if folder else expand([match], ()):
                 file = _standing_for(path, audio)

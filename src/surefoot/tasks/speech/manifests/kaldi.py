@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from surefoot.data import text
-from surefoot.data.records import Record
+from surefoot.data.records import Record, Rows
 from surefoot.errors import BadExample
 from surefoot.tasks.speech.manifests import fields
 from surefoot.tasks.speech.manifests.joining import Index, indexed
@@ -28,7 +28,7 @@ def is_part(path: Path) -> bool:
     return ("." not in name or name.endswith(".scp")) and bool(files(path.parent))
 
 
-def rows(path: Path) -> fields.Rows:
+def rows(path: Path) -> Rows:
     """In the order of `path`. Utterances that have no line in `text` follow its last."""
     paths = {file.name.removesuffix(".gz"): file for file in files(path.parent)}
     with ExitStack() as stack:
@@ -68,6 +68,7 @@ def _lines(path: Path) -> Iterator[tuple[int, str, str]]:
 def _joined(name: str, tables: dict[str, Index]) -> Record | BadExample:
     row, recording = {"id": name}, name
     try:
+        text.check_decoded(name)
         if "text" in tables:
             row["text"] = tables["text"].get(name)
         if "segments" in tables:
@@ -79,11 +80,12 @@ def _joined(name: str, tables: dict[str, Index]) -> Record | BadExample:
         row["wav.scp"] = _needed(recording, tables, "wav.scp")
         text.check_decoded("".join(filter(None, row.values())))
     except BadExample as problem:
-        return fields.named(problem, name.encode(errors="replace").decode())
+        return fields.named(problem, text.printable(name))
     return row
 
 
 def _needed(name: str, tables: dict[str, Index], table: str) -> str:
+    text.check_decoded(name)
     if not (value := tables[table].get(name)):
         message = f"{table} has nothing for {name!r}. Add it there, or remove the utterance."
         raise BadExample("missing-audio", message)

@@ -2,11 +2,11 @@
 
 import json
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from surefoot.data.records import Record
+from surefoot.data import records
+from surefoot.data.records import Record, Rows
 from surefoot.errors import BadExample
 from surefoot.tasks.speech.audio import OVERSHOOT, Clip
 from surefoot.tasks.speech.manifests import fields
@@ -17,7 +17,7 @@ _FILE_EACH = "lilcom_files", "numpy_files"
 _ARCHIVES = "lilcom_chunky", "lilcom_hdf5", "chunked_lilcom_hdf5", "numpy_hdf5"
 
 
-def cuts(rows: fields.Rows) -> fields.Rows:
+def cuts(rows: Rows) -> Rows:
     """A row for each supervision, which holds its cut."""
     for line, cut in rows:
         if isinstance(cut, BadExample):
@@ -31,7 +31,7 @@ def cuts(rows: fields.Rows) -> fields.Rows:
             yield line, fields.named(problem, cut.get("id"))
 
 
-def recordings(rows: fields.Rows) -> fields.Rows:
+def recordings(rows: Rows) -> Rows:
     for line, row in rows:
         if isinstance(row, BadExample):
             yield line, row
@@ -39,10 +39,10 @@ def recordings(rows: fields.Rows) -> fields.Rows:
             yield line, {"id": row.get("id"), "cut": {"recording": row}}
 
 
-def supervisions(rows: fields.Rows, path: Path, read: Callable[[Path], fields.Rows]) -> fields.Rows:
+def supervisions(rows: Rows, path: Path) -> Rows:
     """`path` holds their recordings."""
     # A broken line there is reported at each supervision that needs it.
-    known = ((str(row.get("id")), row) for _, row in read(path) if isinstance(row, dict))
+    known = ((str(row.get("id")), row) for _, row in records.read(path) if isinstance(row, dict))
     with indexed(path, known) as index:
         for line, row in rows:
             if isinstance(row, BadExample):
