@@ -1,11 +1,11 @@
-"""A regression task with faults to order, for testing the engine without a real model."""
+"""A regression task with faults to order, for testing the engine without a real model.
+
+Like the built-in tasks it imports torch late, which spares each run two imports of it.
+"""
 
 import json
 import time
 from contextlib import suppress
-
-import torch
-from torch import nn
 
 import surefoot
 
@@ -30,9 +30,13 @@ class Line(surefoot.Task):
         return {"batch.size": 10, "optim.lr": 0.05}
 
     def build(self, spec):
+        from torch import nn
+
         return nn.Sequential(nn.Linear(1, 4), nn.Dropout(0.1), nn.Linear(4, 1))
 
     def collate(self, model, rows):
+        import torch
+
         return [torch.tensor(rows[name].to_pylist())[:, None] for name in "xy"]
 
     def loss(self, model, batch):
@@ -58,6 +62,8 @@ class Noted(Line):
         self.notes, self.hang = notes, hang
 
     def build(self, spec):
+        from torch import nn
+
         return nn.Sequential(nn.Linear(1, 4), nn.Tanh(), nn.Linear(4, 1))
 
     def before_step(self, model, moment):
