@@ -1,11 +1,15 @@
 """`surefoot train` on a file system that really fills. Run it where DISK is a small one.
 
-python full_run.py DISK DATA WORKERS RELIEF   RELIEF: when room returns: midway, at-the-end, never
+python full_run.py DISK DATA WORKERS RELIEF   RELIEF: when room returns: midway, at-the-end, never,
+                                              or after-a-restart of a worker that is killed
 """
 
 import json
+import shutil
 import sys
 from pathlib import Path
+
+import psutil
 
 import saving
 from helpers import cli, events, flags, read_jsonl, start, wait_until
@@ -18,10 +22,14 @@ def main(disk, data, workers, relief):
     command += ["--workers", workers, *flags(settings | {"options.pause": 0.02})]
     unbroken = json.loads(cli(*command, "--out", data.parent / f"unbroken-{workers}").stdout)
     run, store = disk / "run", Store(disk / "run/checkpoints")
-    cue, said = {"midway": "was not saved", "at-the-end": "Waiting for room"}.get(relief), ""
+    cues = {"midway": "was not saved", "at-the-end": "Waiting for room"}
+    cue, said = (cues | {"after-a-restart": "Resuming"}).get(relief), ""
     with start(*command, "--out", run) as process:
         wait_until(lambda: max(store.steps(), default=0) >= 30, process)
         saving.keep_full(disk)
+        if relief == "after-a-restart":
+            wait_until(lambda: not shutil.disk_usage(disk).free)
+            psutil.Process(process.pid).children()[0].kill()
         for line in process.stderr:
             said += line
             if cue and cue in line:

@@ -15,6 +15,7 @@ import sys
 import threading
 import time
 import traceback
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -22,6 +23,7 @@ from torch import nn
 
 import surefoot
 import toy
+from surefoot.checkpoints.store import Store
 from surefoot.tensors import digest
 
 EVERY = 2
@@ -247,6 +249,20 @@ def full_disk(disk):
     start, weights = train(run, 30)
     codes = sorted({entry["code"] for entry in events if "code" in entry})
     return {"codes": codes, "start": start, "identical": weights == unbroken, "seen": listings}
+
+
+def full_and_damaged(disk):
+    """The disk fills while the newest checkpoint is damaged. Returns the steps that are whole."""
+    run, state = disk / "run", make_state()
+    with suppress(surefoot.GaveUp), surefoot.Checkpoints(run) as store:
+        for step in 2, 4:
+            store.save(step, **state)
+        store.wait()
+        file = run / "step-00000004/model.safetensors"
+        file.write_bytes(file.read_bytes()[::-1])
+        fill(disk)
+        store.save(6, **state)
+    return [one.step for one in Store(run).saved() if one.resumable and not any(one.faults())]
 
 
 def small_disk(folder, size):

@@ -44,6 +44,10 @@ def test_a_full_disk_frees_what_it_may_and_training_goes_on(tmp_path, small_disk
     assert any(name[-1].isdigit() for name in found["seen"]["20"])
 
 
+def test_a_full_disk_does_not_take_the_only_whole_checkpoint(tmp_path, small_disk):
+    assert saving.trial("full_and_damaged", tmp_path / "disk", before=small_disk("2m")) == [2]
+
+
 @pytest.mark.parametrize("how", ["flip", "cut", "delete"])
 def test_damage_to_any_file_falls_back_says_so_and_deletes_nothing(tmp_path, how):
     unbroken = saving.train(tmp_path / "unbroken", 4, 4)[1]

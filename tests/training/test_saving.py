@@ -15,19 +15,22 @@ from surefoot.quantities import as_bytes
 from surefoot.training.averaging import Average
 
 
-@pytest.mark.parametrize(("workers", "relief"), [(2, "at-the-end"), (1, "never")])
+@pytest.mark.parametrize(
+    ("workers", "relief"), [(2, "at-the-end"), (1, "never"), (1, "after-a-restart")]
+)
 def test_a_full_disk_costs_no_checkpoint_no_log_and_no_bit(tmp_path, small_disk, workers, relief):
     data = write_jsonl(tmp_path / "rows.jsonl", toy.rows(200))
     script = [sys.executable, ROOT / "tests/full_run.py", tmp_path / "disk", data, str(workers)]
     done = subprocess.run([*small_disk("12m"), *script, relief], stdout=subprocess.PIPE, check=True)
     found = json.loads(done.stdout)
-    assert "Training goes on" in found["said"]
+    incident = "worker-lost" if relief == "after-a-restart" else "save-failed"
+    assert ("Going on from" if relief == "after-a-restart" else "Training goes on") in found["said"]
     assert found["identical"]
     if relief == "never":
         assert (found["status"], "The last good checkpoint is" in found["said"]) == (3, True)
     else:
         assert (found["status"], found["kept"][-1]) == (0, 150)
-        assert "save-failed" in found["codes"]
+        assert incident in found["codes"]
 
 
 def test_a_disk_that_is_too_small_is_refused_before_training(line, tmp_path, small_disk):

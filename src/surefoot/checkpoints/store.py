@@ -157,6 +157,13 @@ class Store:
             )
         return None, damaged
 
+    def up_to_whole(self) -> list[Saved]:
+        """Without the newest ones, if they are damaged and so cannot stand in for older ones."""
+        saved = self.saved()
+        while saved and not (saved[-1].resumable and not any(saved[-1].faults())):
+            saved.pop()
+        return saved
+
     def set_aside(self, step: int, damage: str) -> Event:
         """Keep a damaged checkpoint under another name, so that its step can be saved again."""
         endings = itertools.chain([""], (f"-{number}" for number in itertools.count(1)))

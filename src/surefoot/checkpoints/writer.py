@@ -142,7 +142,7 @@ class Writer:
         if (budget := self._policy.max_size) is None:
             return
         over = self._store.size() + sum(map(size_of, self._also_counted)) + size - budget
-        sacrifices = self._sacrifices()
+        sacrifices = self._policy.sacrifices(self._store.saved(), self._pinned())
         # A damaged checkpoint is never deleted, and must not stop good ones from being saved.
         short = over - sum(one.bytes for one in sacrifices) - self._store.size(DAMAGED)
         if short > 0:
@@ -156,16 +156,14 @@ class Writer:
             except OSError as error:
                 if not is_disk_full(error):
                     raise
-                sacrifices, disk = self._sacrifices(), free_bytes(self._store.folder)
+                sacrifices = self._policy.sacrifices(self._store.up_to_whole(), self._pinned())
+                disk = free_bytes(self._store.folder)
                 # Nothing is given up in vain. Under a quota only another try can tell.
                 if not sacrifices or disk + sum(one.bytes for one in sacrifices) < size:
                     raise
             gone = ", ".join(map(str, self._give_up(sacrifices, max(1, size - disk))))
             message = f"The disk of {self._store.folder} is full. To make room, {gone} went."
             report.events.append(incident("disk-full", message))
-
-    def _sacrifices(self) -> list[Sacrifice]:
-        return self._policy.sacrifices(self._store.saved(), self._pinned())
 
     def _give_up(self, sacrifices: list[Sacrifice], wanted: float) -> list[Sacrifice]:
         made: list[Sacrifice] = []

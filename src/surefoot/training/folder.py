@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from surefoot import layout
 from surefoot.checkpoints.store import DAMAGED, Store
 from surefoot.data.corpus import Problem
 from surefoot.errors import InputError
+from surefoot.events import EventLog
 from surefoot.files import LOCK, locked, read_versioned, replacing, to_json, write_json
 from surefoot.training.inputs import Inputs
 from surefoot.training.job import BUDGETS
@@ -58,6 +59,8 @@ class RunFolder:
         self.store = Store(path / layout.CHECKPOINTS)
         self.model, self.events = path / layout.MODEL, path / layout.EVENTS
         self._summary, self.quarantine = path / layout.SUMMARY, path / layout.QUARANTINE
+        self._bytes_of_unread = 0
+        """The quarantine begins with the rows that could not be read."""
 
     def check_usable(self) -> None:
         """Refuse a place where a run would write over something else."""
@@ -106,13 +109,8 @@ class RunFolder:
         except InputError:
             return None
 
-    def begin(
-        self, given: Settings, settings: Settings, inputs: Inputs, found: list[Problem]
-    ) -> None:
-        """Write down what is about to run. Until it ends there is no summary, and no old report.
-
-        `found` are the rows that had failed in the model by the checkpoint that it starts from.
-        """
+    def begin(self, given: Settings, settings: Settings, inputs: Inputs) -> None:
+        """Write down what is about to run. Until it ends there is no summary, and no old report."""
         self._summary.unlink(missing_ok=True)
         (self.path / layout.REPORT).unlink(missing_ok=True)
         values = {k: v for k, v in settings.flat().items() if not k.startswith(MAY_CHANGE)}
@@ -128,7 +126,20 @@ class RunFolder:
         write_json(self.path / layout.RECORD, {"format": FORMAT, **record})
         with replacing(self.path / layout.CONFIG) as file:
             yaml.safe_dump(_portable(settings, given), file, sort_keys=False, allow_unicode=True)
-        self._write_quarantine(itertools.chain(inputs.problems(), found))
+        with replacing(self.quarantine) as file:
+            file.writelines(to_json(problem) + "\n" for problem in inputs.problems())
+        self._bytes_of_unread = self.quarantine.stat().st_size
+
+    def open_quarantine(self, found: list[Problem]) -> EventLog:
+        """Each time that workers start, with the rows that had failed by their checkpoint.
+
+        It needs no room on the disk.
+        """
+        os.truncate(self.quarantine, self._bytes_of_unread)
+        log = EventLog(self.quarantine)
+        for problem in found:
+            log.write(problem)
+        return log
 
     def end(self, summary: dict[str, Any]) -> dict[str, Any]:
         write_json(self._summary, {"format": FORMAT, **summary})
@@ -144,10 +155,6 @@ class RunFolder:
         for name in present:
             (self.path / name).rename(aside / name)
         return aside
-
-    def _write_quarantine(self, problems: Iterable[Problem]) -> None:
-        with replacing(self.quarantine) as file:
-            file.writelines(to_json(problem) + "\n" for problem in problems)
 
 
 def fingerprints(inputs: Inputs) -> dict[str, list[str]]:

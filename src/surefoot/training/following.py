@@ -44,7 +44,7 @@ def follow(given: Settings, place: Place) -> None:
                 def begin(job: Job) -> None:
                     if job.keeps_copy:
                         _begin_copy(job, folder, briefing["fresh"])
-                        folder.begin(given, job.settings, inputs, [])
+                        folder.begin(given, job.settings, inputs)
 
                 worker.take_part(job, meeting, begin)
                 await_verdict()

@@ -43,6 +43,8 @@ class Job:
     resume_from: int | None = None
     ceiling: float = math.inf
     """What micro-batches are held under, after a worker has died for want of memory."""
+    restarted: bool = False
+    """Whether this command has had workers before. A disk that has filled since is waited out."""
     place: Place = field(default_factory=Place)
     sees_folder: bool = True
     """Whether `folder` is rank 0's, and not another of that name."""

@@ -80,7 +80,7 @@ class Saver:
         resumes = self._job.resume_from is not None
         held = self.store.size() + size_of(self.best_model.folder) if resumes else 0
         need.require_budget(policy.max_size, "checkpoints.max_size")
-        if shortage := need.shortage(folder, held):
+        if not self._job.restarted and (shortage := need.shortage(folder, held)):
             raise InputError(shortage)
         wanted = need.least + (policy.keep_last + policy.keep_best - 1) * need.checkpoint
         disk = free_bytes(folder) + held

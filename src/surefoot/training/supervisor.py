@@ -127,7 +127,7 @@ class _Supervisor:
                     job, damaged = take_up(
                         self._folder, self._given, self._inputs, cache, self._fresh
                     )
-                    self._job = replace(job, ceiling=self._restarts.ceiling)
+                    self._job = replace(job, ceiling=self._restarts.ceiling, restarted=True)
         except Stopped:
             if self._log:
                 self._end("stopped", {"reason": "signal"})
@@ -182,9 +182,10 @@ class _Supervisor:
         """The first write to the run folder, made only once every worker has its model."""
         job, folder, settings = self._job, self._folder, self._job.settings
         aside, self._fresh = folder.set_aside() if self._fresh else None, False
-        folder.begin(self._given, settings, self._inputs, ready["problems"])
+        if not self._log:
+            folder.begin(self._given, settings, self._inputs)
         self._log, self._totals = self._log or EventLog(folder.events), ready["totals"]
-        self._quarantine = EventLog(folder.quarantine)
+        self._quarantine = folder.open_quarantine(ready["problems"])
         self._failed_in_model = len(ready["problems"])
         self._restarts.micro_batch = ready["micro_batch"]
         task = settings.recipe.create()
