@@ -83,5 +83,5 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
     except ModuleNotFoundError as error:
         if error.name != module.partition(".")[0]:
             raise
-        command = f'pip install ".[{extra}]"'
-        raise InputError(f"{purpose} needs {error.name}. In Surefoot's folder: {command}") from None
+        command = f'pip install "surefoot[{extra}]"'  # pip adds it to the copy that is installed
+        raise InputError(f"{purpose} needs {error.name}: {command}") from None

@@ -56,7 +56,7 @@ def test_nothing_is_written_over(trained, tmp_path):
 
 def test_a_missing_library_gives_the_command(trained, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
-    with pytest.raises(surefoot.InputError, match=r'needs onnxscript.*pip install ".\[onnx\]"$'):
+    with pytest.raises(surefoot.InputError, match=r'needs onnxscript.*install "surefoot\[onnx\]"$'):
         surefoot.export(trained, tmp_path / "out", format="spacy")
 
 
