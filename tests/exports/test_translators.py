@@ -43,7 +43,7 @@ def save(folder, recipe, spec, model):
     return folder / "model"
 
 
-def fine_tuned(folder, kind, plant=None):
+def fine_tuned(folder, kind, plant=None, beam=1):
     """Its weights are random, and large enough for the output to depend on the input."""
     source = translation.pretrained(folder / "source", kind.replace("mbart", "bart"), plant)
     if kind in ("bart", "mbart", "marian"):
@@ -64,7 +64,7 @@ def fine_tuned(folder, kind, plant=None):
         else:
             network.generation_config.forced_bos_token_id = 1
         network.save_pretrained(source)
-    recipe = Recipe("seq2seq", OPTIONS | {"model": str(source)})
+    recipe = Recipe("seq2seq", OPTIONS | {"model": str(source), "beam": beam})
     spec = recipe.create().describe_pretrained(str(source))
     return save(folder, recipe, spec, recipe.create().build(spec))
 
@@ -110,6 +110,17 @@ def test_a_fine_tuned_model_translates_the_same(tmp_path, kind):
     model = fine_tuned(tmp_path, kind)
     surefoot.export(model, tmp_path / "out", format="ctranslate2")
     assert_same(model, tmp_path / "out")
+
+
+def test_a_beam_search_ends_as_ctranslate2s_does(tmp_path):
+    torch.manual_seed(0)
+    saved = SavedModel.find(fine_tuned(tmp_path, "bart", beam=3))
+    model = saved.load()
+    model.network.final_logits_bias[0, model.tokenizer.eos_token_id] = 4  # so that outputs end
+    model.network.generation_config.forced_eos_token_id = None
+    saved.write(model, None)
+    surefoot.export(saved.folder, tmp_path / "out", format="ctranslate2")
+    assert_same(saved.folder, tmp_path / "out")
 
 
 def test_a_repair_for_fp16_stays_in(tmp_path):

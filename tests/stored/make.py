@@ -29,7 +29,8 @@ seq2seq.PRESETS["tiny"] |= {"width": 16, "layers": 1, "heads": 2, "feed_forward"
 stack = dict(layers=1, width=16, feed_forward=16, unmasked=16, downsampling=2, heads=2, kernel=7)
 stack |= dict(query=4, value=4)
 rest = dict(channels=[2, 4, 4], position_width=8, decoder=8, joiner=8)
-speech.PRESETS["tiny"] = replace(speech.PRESETS["tiny"], **{k: [v] for k, v in stack.items()}, **rest)
+rest |= {name: [value] for name, value in stack.items()}
+speech.PRESETS["tiny"] = replace(speech.PRESETS["tiny"], **rest)
 """
 SETTINGS = {"train.steps": 200, "train.eval_every": 200, "checkpoints.keep_last": 1}
 SETTINGS |= {"report.tensorboard": False, "parallel.threads": 1}

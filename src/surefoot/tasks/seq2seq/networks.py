@@ -41,7 +41,6 @@ def from_scratch(preset: dict[str, Any], tokenizer: Any, rows: int, dropout: flo
             nn.init.xavier_uniform_(module.weight, 0.5**0.5 if name.endswith("_proj") else 1)
     nn.init.normal_(network.get_input_embeddings().weight, std=preset["width"] ** -0.5)
     network.generation_config.num_beams = _BEAM
-    network.generation_config.early_stopping = True  # as CTranslate2 ends a search
     return network
 
 
