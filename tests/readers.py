@@ -11,6 +11,7 @@ from unittest import mock
 
 from surefoot.data import stream
 from surefoot.data.rows import check_all
+from surefoot.data.sources import spelled
 from surefoot.errors import BadExample, InputError
 from surefoot.foreign.logs.locating import read_log
 from surefoot.tasks.seq2seq.pairs import Sides
@@ -96,7 +97,9 @@ class _Pipe(io.RawIOBase):
 def piped(path):
     """Three bytes at a time, which cuts through marks, characters and line ends."""
     with mock.patch.object(
-        sys, "stdin", mock.Mock(buffer=io.BufferedReader(_Pipe(path.read_bytes())))
+        sys,
+        "stdin",
+        mock.Mock(buffer=io.BufferedReader(_Pipe(Path(spelled(str(path))).read_bytes()))),
     ):
         return inputs(stream.STDIN)
 
@@ -106,7 +109,7 @@ def words(path):
 
 
 def built(path):
-    out = path.with_name("built.vocab")
+    out = path.parent.with_name("built.vocab")
     out.unlink(missing_ok=True)
     result = command.build([str(path)], out, "words", building.Limits(), ["source", "target"])
     return [*words(out), *(BadExample("", one) for one in result["problems"])]

@@ -61,7 +61,8 @@ def publish(draft: Path, final: Path) -> None:
 
 def exchange(draft: Path, final: Path) -> bool:
     """Swap a finished folder with the one that has its name, in one step, if the system can."""
-    if sys.platform != "linux" or not (swap := getattr(ctypes.CDLL(None), "renameat2", None)):
+    swap = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    if swap is None:
         return False
     _sync_all(draft)
     swapped = not swap(_HERE, os.fsencode(draft), _HERE, os.fsencode(final), _RENAME_EXCHANGE)
@@ -97,6 +98,10 @@ def replacing(path: Path) -> Iterator[TextIO]:
         with draft.open("x", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
             yield file
         publish(draft, path)
+    except OSError as error:
+        if error.errno and not error.filename:  # a failed write names no file
+            error.filename = str(path)
+        raise
     finally:
         draft.unlink(missing_ok=True)
 
@@ -209,6 +214,11 @@ def is_inside(name: object) -> bool:
         return False
     path = PureWindowsPath(name)  # it knows both separators, and drives
     return bool(path.parts) and not path.anchor and all(p.strip(". ") for p in path.parts)
+
+
+def most_expanded(size: int) -> int:
+    """The most bytes that a file of this size may stand for."""
+    return max(100 * size, 100_000_000)
 
 
 def read_whole(path: Path) -> bytes:

@@ -83,22 +83,12 @@ def test_a_unicode_separator_ends_no_line(tmp_path, name):
         assert (sorted(repr(rows)), messages) == (sorted(expected), [])
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        name
-        for name in READERS
-        if name.split()[0] in ("pairs", "kaldi", "speech", "conll", "aligned", "vocab", "fp16")
-    ],
-)
+@pytest.mark.parametrize("name", READERS)
 def test_a_path_may_have_spaces_brackets_and_accents_in_either_form(tmp_path, name):
     reader = READERS[name]
     path = reader.write(tmp_path / "my data [2] é")
     typed = type(path)(unicodedata.normalize("NFD", str(path)))
-    assert reader.outcome(path if name.startswith("vocab") else typed) == (
-        clean(reader, tmp_path),
-        [],
-    )
+    assert reader.outcome(typed) == (clean(reader, tmp_path), [])
 
 
 def headed(change):

@@ -162,3 +162,24 @@ def test_reading_runs_no_code_and_writes_nothing(tmp_path, monkeypatch):
     for name, reader in READERS.items():
         assert reader.read is readers.built or reader.outcome(paths[name])[0]
     assert snapshot(tmp_path) == before
+
+
+def test_no_damage_to_a_parquet_footer_ends_the_process(tmp_path):
+    """Arrow aborts on some, if it is asked about a column before it has read from it."""
+    rows = [{"tokens": ["a", "b"], "tags": ["O", "B-X"]}]
+    parquet.write_table(
+        pa.Table.from_pylist(rows), path := tmp_path / "a.parquet", store_schema=False
+    )
+    content, said = path.read_bytes(), set()
+    for at in range(len(content) - 8 - int.from_bytes(content[-8:-4], "little"), len(content)):
+        path.write_bytes(content[:at] + bytes([content[at] ^ 2]) + content[at + 1 :])
+        said.update(Reader({}, readers.tagging, 0).outcome(path)[1])
+    assert any("Not readable as Parquet" in message for message in said)
+
+
+def test_a_huge_value_makes_no_huge_message(tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"tokens": ["a", "b"], "tags": ["B-X", "x" * MB]}))
+    (problem,) = readers.tagging(tmp_path / "a.jsonl")
+    assert len(problem.message) < 2000 and problem.message.endswith("Use one scheme in a row.")
+    with pytest.raises(InputError, match="is no int"):
+        parse_assignments([f"a=[0x{'9' * 5000}]"])

@@ -46,21 +46,19 @@ def _rows_at_once(path: Path, file: IO[bytes], reader: Any) -> int:
     coded = _open(file, metadata=about, read_dictionary=range(about.num_columns))
     for number in range(about.num_row_groups):
         group = about.row_group(number)
-        if not group.num_rows:
-            continue
-        columns = [group.column(n) for n in range(group.num_columns)]
-        for column in columns:
-            text.check_ratio(path, column.total_compressed_size, column.total_uncompressed_size)
-        size = sum(
-            max(c.total_uncompressed_size, c.num_values * _BYTES_OF_A_VALUE) for c in columns
-        )
-        if size > group.num_rows * text.MAX_RECORD_CHARACTERS:
+        text.check_ratio(path, path.stat().st_size, group.total_byte_size)
+        if group.total_byte_size > max(1, group.num_rows) * text.MAX_RECORD_CHARACTERS:
             raise text.too_long(path, row, "row")
-        for first in coded.iter_batches(1, [number], use_threads=False):
-            longest = (n for array in first.columns for n in _longest_in_dictionaries(array))
-            size = max(size, sum(n * c.num_values for n, c in zip(longest, columns, strict=False)))
-            break
-        widest, row = max(widest, size / group.num_rows), row + group.num_rows
+        # Before `group.column`, with which a damaged footer aborts the process. Here it raises.
+        if not (first := next(coded.iter_batches(1, [number], use_threads=False), None)):
+            continue
+        counts = [group.column(n).num_values for n in range(about.num_columns)]
+        if sum(counts) > group.num_rows * text.MAX_RECORD_CHARACTERS:
+            raise text.too_long(path, row, "row")
+        longest = (n for array in first.columns for n in _longest_in_dictionaries(array))
+        decoded = sum(n * count for n, count in zip(longest, counts, strict=False))
+        widest = max(widest, max(decoded, group.total_byte_size) / max(1, group.num_rows))
+        row += group.num_rows
     return max(1, min(_MOST_ROWS, int(text.MAX_RECORD_CHARACTERS / widest)))
 
 
@@ -73,7 +71,7 @@ def _longest_in_dictionaries(array: pa.Array) -> Iterator[int]:
     elif array.type.num_fields:
         yield from _longest_in_dictionaries(array.values)
     else:
-        yield 0
+        yield _BYTES_OF_A_VALUE
 
 
 def _damaged(path: Path, row: int, error: Exception) -> text.UnreadableFile:

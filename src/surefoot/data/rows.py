@@ -74,7 +74,10 @@ def check_all(
 
 
 def _rejected(line: int, problem: BadExample, name: str | None) -> Rejected:
-    return Rejected(line, problem.code, problem.message, name, problem.depends_on)
+    message = problem.message
+    if len(message) > 2000:  # it quotes a value of any length, between the cause and the way out
+        message = f"{message[:1000]} ... {message[-500:]}"
+    return Rejected(line, problem.code, message, name, problem.depends_on)
 
 
 def _columns(examples: list[Example]) -> dict[str, pa.Array]:

@@ -12,6 +12,7 @@ from itertools import chain
 from pathlib import Path
 from typing import IO, TypeVar, cast
 
+from surefoot.data.sources import spelled
 from surefoot.errors import BadExample, InputError
 from surefoot.protocols import Chunk
 
@@ -59,7 +60,8 @@ class UnreadableFile(InputError):
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
     """Open a file, plain or gzipped whatever its name."""
     try:
-        with nullcontext(sys.stdin.buffer) if path == STDIN else path.open("rb") as opened:
+        name = spelled(str(path))
+        with nullcontext(sys.stdin.buffer) if path == STDIN else open(name, "rb") as opened:
             file = cast(io.BufferedReader, opened)
             zipped = file.seekable() and file.peek(2).startswith(b"\x1f\x8b")
             yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if zipped else file

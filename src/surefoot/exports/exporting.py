@@ -1,6 +1,5 @@
 """`export`: which models go into which formats, and the folder that comes of it."""
 
-import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +10,15 @@ from typing import Any, NamedTuple, get_args
 from surefoot.errors import InputError, did_you_mean, require
 from surefoot.exports import Format, wheel
 from surefoot.exports.written import Written
-from surefoot.files import creating, delete, read_versioned, size_of, writing_tensors
+from surefoot.files import (
+    creating,
+    delete,
+    is_inside,
+    read_json,
+    read_versioned,
+    size_of,
+    writing_tensors,
+)
 from surefoot.layout import MODEL
 from surefoot.protocols import Dtype
 from surefoot.tasks.base import refuse_graph
@@ -117,7 +124,7 @@ def _steady(folder: Path, draft: Path) -> Iterator[Path]:
 
 def _copy(folder: Path, copy: Path, name: str) -> None:
     """What is missing is for the checksums to report."""
-    if (copy / name).resolve().is_relative_to(copy.resolve()) and (folder / name).is_file():
+    if is_inside(name) and (folder / name).is_file():
         (copy / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(folder / name, copy / name)
 
@@ -135,7 +142,7 @@ def _convert(source: Path, about: dict[str, Any], dtype: str, draft: Path) -> Wr
 
 
 def _is_repaired(source: Path) -> bool:
-    return "fp16_repair" in json.loads((source / "config.json").read_bytes())
+    return "fp16_repair" in read_json(source / "config.json")
 
 
 def _write(source: Path, task: str, chosen: _Target, draft: Path) -> Written:

@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, BinaryIO
 
 from surefoot.checkpoints.inventory import Checkpoint, File, Folder, Role
 from surefoot.errors import InputError
+from surefoot.files import most_expanded
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 CHUNK = 1 << 20
 MAX_DIMENSIONS = 64
-MAX_GROWTH, _ALWAYS_ALLOWED = 100, 100_000_000
 GARBLED = (
     ArithmeticError,
     AttributeError,
@@ -52,17 +52,17 @@ class OverLimit(Exception):
 
 @contextmanager
 def parsing(file: Path, *also: type[Exception]) -> Iterator[None]:
+    garbled: tuple[type[Exception], ...] = (*GARBLED, *also)
     try:
         yield
     except OverLimit as error:
         raise Damaged(file, str(error)) from error
-    except (*GARBLED, *also) as error:
+    except garbled as error:
         raise Damaged(file, f"is cut short or garbled ({error!s:.200})") from error
 
 
 def refuse_growth(stored: int, expanded: int) -> None:
-    """What a file stands for is kept in proportion to its size."""
-    if expanded > (limit := max(MAX_GROWTH * stored, _ALWAYS_ALLOWED)):
+    if expanded > (limit := most_expanded(stored)):
         raise OverLimit(limit, f"bytes for what {stored:,} bytes may expand to")
 
 

@@ -147,7 +147,7 @@ def _noise(network: Any, source: str, way_out: str) -> Inputs:
         side, channels = getattr(config, "image_size", 224), getattr(config, "num_channels", 3)
         return {name: torch.randn(1, channels, side, side, generator=chance)}
     with pretrained.loading(source, f"Give --data {way_out}."):
-        extractor = pretrained.library(source).AutoFeatureExtractor.from_pretrained(source)
+        extractor = pretrained.load(pretrained.library(source).AutoFeatureExtractor, source)
     sound = (0.1 * torch.randn(3 * extractor.sampling_rate, generator=chance)).numpy()
     return {
         name: extractor(sound, sampling_rate=extractor.sampling_rate, return_tensors="pt")[name]

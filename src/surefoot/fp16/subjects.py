@@ -60,11 +60,11 @@ def network_of(source: str) -> Any:
     """With attention written out, so that its scores are seen, and overflow if they ever could."""
     transformers = pretrained.library(f"The model {source}")
     with pretrained.loading(source, WAY_OUT):
-        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+        config = pretrained.load_config(source)
         named = (getattr(transformers, name, None) for name in config.architectures or ())
         mapping = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
         kind = next(filter(None, named), mapping.get(type(config), transformers.AutoModel))
-        network = kind.from_pretrained(
-            source, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False
+        network = pretrained.load(
+            kind, source, config=config, dtype=torch.float32, attn_implementation="eager"
         )
     return network.eval().requires_grad_(False)

@@ -60,14 +60,10 @@ def load_config(source: str, dropout: float | None = None) -> Any:
     config._attn_implementation = "eager" if config._attn_implementation == "eager" else None
     if hasattr(config, "_experts_implementation"):
         config._experts_implementation = None
-    set_dropout(config, dropout)
+    for name, value in config.to_dict().items() if dropout is not None else ():
+        if "drop" in name and isinstance(value, float) and not ("layerdrop" in name and dropout):
+            setattr(config, name, dropout)
     return config
-
-
-def set_dropout(config: Any, rate: float | None) -> None:
-    for name, value in config.to_dict().items() if rate is not None else ():
-        if "drop" in name and isinstance(value, float) and not ("layerdrop" in name and rate):
-            setattr(config, name, rate)
 
 
 def embeddings(network: Any, tokenizer: Any, most: int) -> tuple[list[str], Any]:

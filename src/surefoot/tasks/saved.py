@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +17,7 @@ from surefoot.files import (
     delete,
     exchange,
     is_inside,
+    most_expanded,
     publish,
     read_json,
     read_versioned,
@@ -49,10 +52,9 @@ class SavedModel:
                 f"{path} holds no model. Name a run folder that has been evaluated at least once, "
                 f"or a folder with {ABOUT}. A Hugging Face name needs --task."
             )
-        match read_versioned(folder / ABOUT, FORMAT):
-            case {"task": str(name), "arguments": dict(arguments), "spec": dict(spec)}:
-                return cls(folder, Recipe.stored(trusted(name, task, path), arguments), spec)
-        raise InputError(f"{folder / ABOUT} is damaged. Restore it from a copy.")
+        about = read_about(folder)
+        recipe = Recipe.stored(trusted(about["task"], task, path), about["arguments"])
+        return cls(folder, recipe, about["spec"])
 
     @classmethod
     def _pretrained(cls, path: Path, task: str | None) -> SavedModel | None:
@@ -69,8 +71,11 @@ class SavedModel:
         return replace(self, recipe=Recipe(self.recipe.name, {**self.recipe.arguments, **options}))
 
     def load(self) -> nn.Module:
+        # A task of the user's may store only a part of its model.
+        whole = self.recipe.name in BUILT_IN and (self.folder / ABOUT).exists()
         try:
-            return self.recipe.create().load(self.spec, self.folder)
+            with _in_proportion_to(self.folder) if whole else nullcontext():
+                return self.recipe.create().load(self.spec, self.folder)
         except (OSError, SafetensorError, KeyError, RuntimeError, TypeError, ValueError) as error:
             raise InputError(
                 f"{self.folder} is damaged, or does not fit its task ({error!r:.300}). "
@@ -81,7 +86,7 @@ class SavedModel:
         """The step and scores of the weights in the folder, if it has whole ones."""
         if any(damage_in(self.folder)):
             return None
-        return read_versioned(self.folder / ABOUT, FORMAT).get("best")
+        return read_about(self.folder).get("best")
 
     def refuse_damage(self) -> None:
         if fault := next(damage_in(self.folder), None):
@@ -125,6 +130,35 @@ class SavedModel:
             publish(file, final)
 
 
+@contextmanager
+def _in_proportion_to(folder: Path) -> Iterator[None]:
+    """A model is built from the sizes that its folder declares, before any weight is read."""
+    from torch.nn.modules.module import register_module_parameter_registration_hook
+
+    limit = most_expanded(sum(path.stat().st_size for path in folder.iterdir() if path.is_file()))
+    made, thread = 0, threading.get_ident()
+
+    def count(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        nonlocal made
+        if threading.get_ident() == thread:  # the hook is for the whole process
+            made += max(parameter.nbytes, 4096)  # its module takes memory too
+            if made > limit:
+                raise InputError(
+                    f"{folder} describes a model that is over the limit of {limit:,} bytes for "
+                    "the size of its files. Restore it from a copy."
+                )
+
+    with register_module_parameter_registration_hook(count):
+        yield
+
+
+def read_about(folder: Path) -> dict[str, Any]:
+    match about := read_versioned(folder / ABOUT, FORMAT):
+        case {"task": str(), "arguments": dict(), "spec": dict()}:
+            return about
+    raise InputError(f"{folder / ABOUT} is damaged. Restore it from a copy.")
+
+
 def write_about(folder: Path, about: dict[str, Any]) -> None:
     """Write `surefoot.json`, with the checksum of every other file in the folder."""
     files = sorted(path for path in folder.rglob("*") if path.is_file() and path != folder / ABOUT)
@@ -137,7 +171,8 @@ def damage_in(folder: Path, read_all: bool = True) -> Iterator[str]:
     try:
         about = read_json(folder / ABOUT)
         checksums, best = dict(about["files"]), about["best"]
-        if best is not None and not isinstance(best["step"], int):
+        step = 0 if best is None else best["step"]
+        if not isinstance(step, int) or not isinstance(about["spec"], dict):
             raise TypeError
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         yield f"{ABOUT} is missing or unreadable"

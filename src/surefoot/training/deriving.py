@@ -12,11 +12,11 @@ from surefoot.checkpoints import transforms
 from surefoot.checkpoints.inventory import walk
 from surefoot.checkpoints.lazy import Weights
 from surefoot.errors import InputError, listed
-from surefoot.files import creating, read_versioned, write_json
+from surefoot.files import creating, write_json
 from surefoot.foreign.formats import read_object
 from surefoot.tasks.base import WEIGHTS
 from surefoot.tasks.registry import BUILT_IN, Recipe
-from surefoot.tasks.saved import ABOUT, FORMAT, write_about
+from surefoot.tasks.saved import read_about, write_about
 from surefoot.training.sources import Source, matching, one_source, several_sources
 
 
@@ -98,7 +98,7 @@ def _derive(
         notes = write(file)
         if dtype and (draft / "config.json").exists():
             _record_dtype(draft / "config.json", dtype)
-        if about := _about(like.model) if like.model else about:
+        if about := read_about(like.model) if like.model else about:
             write_about(draft, about | {"best": None})  # any scores were those of other weights
         return {"notes": notes, "out": str(out / file.name), "bytes": file.stat().st_size}
 
@@ -129,14 +129,10 @@ def _fitted(source: Source) -> Source:
 
 
 def _refuse_other_labels(sources: list[Source]) -> None:
-    labels = {s.name: _about(s.model)["spec"].get("labels") for s in sources if s.model}
+    labels = {s.name: read_about(s.model)["spec"].get("labels") for s in sources if s.model}
     first = next(iter(labels), "")
     if other := next((name for name in labels if labels[name] != labels[first]), None):
         raise InputError(f"{first} and {other} have different labels. Average runs of one model.")
-
-
-def _about(model: Path) -> dict[str, Any]:
-    return read_versioned(model / ABOUT, FORMAT)
 
 
 def _record_dtype(file: Path, dtype: str) -> None:

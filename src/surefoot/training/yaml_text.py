@@ -74,7 +74,9 @@ class _Loader(yaml.SafeLoader):
         return tag
 
     def _integer(self, node: yaml.ScalarNode) -> int:
-        is_decimal = re.fullmatch(r"[-+]?[0-9_]+", digits := self.construct_scalar(node))
+        if len(digits := self.construct_scalar(node)) > 100:
+            raise ValueError("too long to print")
+        is_decimal = re.fullmatch(r"[-+]?[0-9_]+", digits)
         return int(digits.replace("_", "")) if is_decimal else self.construct_yaml_int(node)
 
     def _check_size(self, depth: int, mark: Any) -> None:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from surefoot.data import text
+from surefoot.data.sources import spelled
 from surefoot.errors import InputError
 from surefoot.foreign.logs import console, tables, trainer
 from surefoot.foreign.logs.series import Log
@@ -13,7 +14,7 @@ _DEEPEST = 4
 
 
 def read_log(path: Path) -> Log:
-    if not path.exists():
+    if not (path := Path(spelled(str(path)))).exists():
         raise InputError(f"{path} does not exist. Give a log, or a folder that has one.")
     files = _in_folder(path) if path.is_dir() else [path]
     with text.open_bytes(files[0]) as file:

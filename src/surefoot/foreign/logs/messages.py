@@ -16,7 +16,7 @@ _MESSAGES: list[tuple[Code, Confidence, str]] = [
         "killed",
         "certain",
         r"(?:with|by|[Ss]ignal:?|died with <Signals\.) ?(?:signal:? |9 \()?(?:SIGKILL|Killed)"
-        r"|^Killed\s*$|\d+ Killed\s|: task \d+: Killed|exit ?(?:code|status)\s*:?\s*(?:-9|137)\b"
+        r"|^Killed\s*$|\d Killed\s|: task \d+: Killed|exit ?(?:code|status)\s*:?\s*(?:-9|137)\b"
         r"|CANCELLED AT .* DUE TO",
     ),
     (

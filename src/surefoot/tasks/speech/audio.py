@@ -110,7 +110,8 @@ def blocks(
 
 
 def _scaled(clip: Clip, samples: Samples) -> Samples:
-    clipped: Samples = np.clip(samples * np.float32(clip.gain), -1, 1)
+    clipped: Samples = samples * np.float32(clip.gain)
+    clipped.clip(-1, 1, out=clipped)
     return clipped
 
 
@@ -258,7 +259,7 @@ def _decode(clip: Clip, sound: Any, container: Container, most_seconds: float) -
     at, end, most = min(first, total), min(last, total), most_seconds * rate * clip.speed
     if end - at > most and container.counted and total < _UNKNOWN_LENGTH:
         raise _too_long(clip, most_seconds)
-    size = _BLOCK // sound.channels
+    size = min(_BLOCK // sound.channels, 60 * rate)  # resampling may make them many more
     try:
         if 0 < first < total:
             lead = min(first, _lead(sound, first))

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.data import text as lines
+from surefoot.data.sources import spelled
 from surefoot.errors import BadExample, InputError, require
 from surefoot.tasks.speech.spelling import SPECIAL, processor
 from surefoot.tasks.speech.spelling import Units as Units
@@ -43,7 +44,7 @@ def build(kind: str, size: int | None, texts: building.Texts) -> Vocabulary:
 
 def read(path: Path) -> Vocabulary:
     """A SentencePiece model, icefall's tokens.txt, or DeepSpeech's alphabet.txt."""
-    if not path.is_file():
+    if not (path := Path(spelled(str(path)))).is_file():
         raise InputError(f"options.units is {path}. Give {', '.join(KINDS)} or a file of units.")
     if content := files.sentencepiece_in(path):
         return _from_sentencepiece(content, path)

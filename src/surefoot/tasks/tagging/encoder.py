@@ -23,19 +23,18 @@ class EncoderTagger(Tagger):
         transformers = pretrained.library(f"The model {source}")
         way_out = f"Give a preset ({', '.join(PRESETS)}), or an encoder's name or folder."
         with pretrained.loading(source, way_out):
-            config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+            config = pretrained.load_config(source, spec["dropout"])
             config.id2label = dict(enumerate(self.tags))
             config.label2id = {tag: number for number, tag in enumerate(self.tags)}
-            pretrained.set_dropout(config, spec["dropout"])
-            self.subwords = transformers.AutoTokenizer.from_pretrained(
-                source, add_prefix_space=True, trust_remote_code=False
+            self.subwords = pretrained.load(
+                transformers.AutoTokenizer, source, add_prefix_space=True
             )
-            self.network = transformers.AutoModelForTokenClassification.from_pretrained(
+            self.network = pretrained.load(
+                transformers.AutoModelForTokenClassification,
                 source,
                 config=config,
                 dtype=torch.float32,
                 ignore_mismatched_sizes=True,  # a head trained for other labels
-                trust_remote_code=False,
             )
         self.network.train()
         probe = self.subwords(["a"], is_split_into_words=True)

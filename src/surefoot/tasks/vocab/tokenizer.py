@@ -40,7 +40,7 @@ def make(vocabulary: Vocabulary, model: Path | None = None) -> Any:
 def load(source: str) -> Any:
     transformers, way_out = pretrained.library(source), "Its folder needs a tokenizer's files."
     with pretrained.loading(source, way_out):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        tokenizer = pretrained.load(transformers.AutoTokenizer, source)
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # what it makes of no files
         raise InputError(f"The model {source} has no tokenizer. {way_out}")
     return tokenizer

@@ -4,6 +4,7 @@ Padding reaches no real frame, so an utterance has the same output in any batch.
 """
 
 import math
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
@@ -87,10 +88,10 @@ class Stack(nn.Module):
         self._factor, self._position_width = shape.downsampling[number], shape.position_width
         # Layers stop being skipped half of the time in turn, from the first to the last.
         count, span = shape.layers[number], _WARM_UP / (len(shape.layers) + 1)
-        turns = [span * (number + 1 + place / count) for place in range(count + 1)]
+        turns = (span * (number + 1 + place / count) for place in range(count + 1))
         settled = 0.035 * math.sqrt(self._factor)
         self.layers = nn.ModuleList(
-            Layer(shape, number, {turns[n]: 0.5, turns[n + 1]: settled}) for n in range(count)
+            Layer(shape, number, {start: 0.5, end: settled}) for start, end in pairwise(turns)
         )
         if self._factor > 1:
             self.downsample, self.bypass = Downsample(self._factor), Bypass(self._width)
