@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from surefoot.errors import InputError, did_you_mean
 from surefoot.events import ignore
+from surefoot.exports import Format
+from surefoot.protocols import Dtype
 from surefoot.report import views
 from surefoot.report.terminal import Terminal
 from surefoot.tasks.saved import SavedModel
@@ -23,8 +25,6 @@ if TYPE_CHECKING:
 
 PathLike = str | os.PathLike[str]
 Device = Literal["auto", "cpu", "cuda"]
-Dtype = Literal["fp32", "bf16", "fp16"]
-Format = Literal["safetensors", "onnx", "spacy", "ctranslate2"]
 
 
 def train(

@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
+from surefoot import protocols
+
 # A list, so that files which the shell has spread out after --train get a message of their own.
 Config = Annotated[list[Path] | None, Argument(metavar="CONFIG.yaml", help="One file of settings.")]
 Task = Annotated[
@@ -42,4 +44,4 @@ OwnTask = Annotated[
 ]
 Beam = Annotated[int | None, Option(min=1, help="1 is greedy. [default: the model's own]")]
 Device = Annotated[Literal["auto", "cpu", "cuda"], Option(help="Where the model runs.")]
-Dtype = Annotated[Literal["fp32", "bf16", "fp16"], Option(help="The precision of its arithmetic.")]
+Dtype = Annotated[protocols.Dtype, Option(help="The precision of its arithmetic.")]

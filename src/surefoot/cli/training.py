@@ -16,6 +16,7 @@ from surefoot.cli import options
 from surefoot.errors import InputError
 from surefoot.events import describe
 from surefoot.files import to_json
+from surefoot.layout import CONFIG
 from surefoot.report import words
 
 if TYPE_CHECKING:
@@ -146,8 +147,8 @@ def _config(paths: list[Path], data: list[str]) -> Path | None:
     for path in paths:
         if re.fullmatch(r"[\w.]+=.*", str(path)) and not path.exists():
             raise InputError(f"Each setting takes its own flag: --set {path}")
-        if (path / "config.yaml").is_file():
-            raise InputError(f"{path} is a folder. Name its config: {path / 'config.yaml'}")
+        if (path / CONFIG).is_file():
+            raise InputError(f"{path} is a folder. Name its config: {path / CONFIG}")
         if path.is_dir() or path.suffix in {Path(one).suffix for one in data} - {""}:
             raise InputError(
                 f"{path} is not a config. For data, give each path its own --train or --dev, "

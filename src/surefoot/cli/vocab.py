@@ -7,6 +7,7 @@ from typer import Argument, Option, Typer
 
 from surefoot.cli import options
 from surefoot.files import to_json
+from surefoot.layout import CONFIG
 from surefoot.report.words import counted
 
 app = Typer(no_args_is_help=True, rich_markup_mode=None, help="Make vocabularies.")
@@ -65,5 +66,5 @@ def update_vocab(
         f"To fine-tune it: surefoot train --init-from {out} ...",
     ]
     if result["step"] is not None:
-        lines.append(f"To resume at step {result['step']:,}: surefoot train {out / 'config.yaml'}")
+        lines.append(f"To resume at step {result['step']:,}: surefoot train {out / CONFIG}")
     print(to_json(result) if as_json else "\n".join(lines))

@@ -1,12 +1,13 @@
 """`ckpt average` and `ckpt convert`."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from surefoot.cli import options
 from surefoot.files import to_json
+from surefoot.protocols import Dtype
 from surefoot.quantities import in_bytes
 from surefoot.report.words import counted
 
@@ -31,9 +32,7 @@ def average(
 def convert(
     path: Annotated[Path, Argument(metavar="DIR", help="A run, model, checkpoint or file.")],
     out: Out,
-    dtype: Annotated[
-        Literal["fp32", "fp16", "bf16"], Option(help="Of the floats to write.")
-    ] = "fp32",
+    dtype: Annotated[Dtype, Option(help="Of the floats to write.")] = "fp32",
     assignments: options.Set = None,
     as_json: options.Json = False,
 ) -> None:

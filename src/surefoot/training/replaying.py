@@ -17,6 +17,7 @@ from surefoot.errors import GaveUp, InputError
 from surefoot.guard import culprits, diagnosis, overflow
 from surefoot.guard.passes import Piece, Runner
 from surefoot.guard.tracing import Place, Trace, peak, trace
+from surefoot.layout import CHECKPOINTS
 from surefoot.parallel.group import Group
 from surefoot.tasks.base import Moment, Task
 from surefoot.tasks.registry import Recipe, trusted
@@ -83,7 +84,7 @@ def _rows(store: Store, step: int) -> pa.Table:
 
 def _model(run: Path, step: int, task: Task, about: dict[str, Any]) -> tuple[nn.Module, str]:
     torch.manual_seed(about["seed"])
-    model, checkpoints = task.build(about["spec"]), Store(run / "checkpoints")
+    model, checkpoints = task.build(about["spec"]), Store(run / CHECKPOINTS)
     if (failures.store_of(run).path(step) / "model.json").exists():
         model.load_state_dict(failures.store_of(run).load(step, "model"))
         return model, "as they were"

@@ -20,6 +20,7 @@ from surefoot.events import Event, Listener, incident, notice
 from surefoot.files import free_bytes, size_of
 from surefoot.guard.host import OutOfRemedies
 from surefoot.guard.snapshots import OnDisk
+from surefoot.layout import CHECKPOINTS
 from surefoot.quantities import as_bytes, as_seconds, in_bytes
 from surefoot.tasks.base import lower_is_better
 from surefoot.tasks.saved import SavedModel
@@ -42,7 +43,7 @@ class Saver:
     ) -> None:
         self._job, self._learner, self._state, self._emit = job, learner, state, emit
         self._group, self.best_model, given = learner.group, best_model, job.settings.checkpoints
-        self.store = Store(job.folder / "checkpoints")
+        self.store = Store(job.folder / CHECKPOINTS)
         self._writes = self._group.leads or job.keeps_copy
         max_size = None if given.max_size is None else as_bytes(given.max_size)
         self._policy = Policy(given.keep_last, given.keep_best, max_size)
