@@ -46,3 +46,10 @@ def test_cores_stay_within_the_quota(container, files, cores):
 def test_a_memory_limit_caps_the_processes(container):
     container({"membership": "0::/\n", "memory.max": "1000000000\n"})
     assert (machine.memory(), machine.processes()) == (10**9, 2)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="names there are not bytes")
+def test_a_control_group_may_have_any_name(container, tmp_path):
+    container({"cpu.max": "200000 100000"})
+    (tmp_path / "membership").write_bytes(b"0::/caf\xe9\n")
+    assert machine.cores() == 2

@@ -1,4 +1,7 @@
+import errno
 import os
+import pickle
+import signal
 import time
 
 import pytest
@@ -35,6 +38,24 @@ def test_a_bug_comes_back_with_its_traceback():
 def test_a_death_is_named():
     with Crew(1) as crew, pytest.raises(GaveUp, match="Worker 0 ended with status 7"):
         list(crew.map(os._exit, [7]))
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGRTMIN"), reason="needs real-time signals")
+def test_a_death_by_a_signal_with_no_name_is_a_death():
+    number = signal.SIGRTMIN + 1
+    with Crew(1) as crew, pytest.raises(GaveUp, match=f"was killed by signal {number}"):
+        list(crew.map(signal.raise_signal, [number]))
+
+
+def test_a_pipe_that_breaks_as_on_windows_is_a_death(monkeypatch):
+    def broken(*_):
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+    with Crew(1) as crew:
+        crew.call(0, os._exit, 7)
+        monkeypatch.setattr(pickle, "dump", broken)
+        with pytest.raises(GaveUp, match="Worker 0 ended with status 7"):
+            crew.proceed(0)
 
 
 def test_threads_are_limited():

@@ -103,4 +103,5 @@ def _control_groups(controller: str) -> Iterator[Path]:
 
 
 def _words(path: Path) -> list[str]:
-    return path.read_text().split() if os.access(path, os.R_OK) else []
+    """The name of a process or a control group is any bytes, as that of a file is."""
+    return os.fsdecode(path.read_bytes()).split() if os.access(path, os.R_OK) else []

@@ -111,7 +111,7 @@ class Crew:
         process.kill()
         process.wait()
         assert process.stdin
-        with suppress(BrokenPipeError):  # work that it had not read yet
+        with suppress(OSError):  # work that it had not read yet
             process.stdin.close()
 
     @property
@@ -199,7 +199,7 @@ class Crew:
         try:
             pickle.dump((kind, body), pipe)
             pipe.flush()
-        except BrokenPipeError:
+        except OSError:  # on Windows a broken pipe is EINVAL
             raise self._death(member) from None
 
     def _raise_if_one_died(self) -> None:
@@ -213,7 +213,8 @@ class Crew:
         status = self._members[member].wait()
         cause = f"ended with status {status}"
         if status < 0:
-            cause = f"was killed by {signal.Signals(-status).name}"
+            names = {one.value: one.name for one in signal.Signals}  # real-time ones have none
+            cause = f"was killed by {names.get(-status, f'signal {-status}')}"
         loss = HelperLost(f"{self._name(member)} {cause}", killed=status == -9)
         loss.member = member
         return loss

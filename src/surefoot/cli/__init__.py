@@ -82,6 +82,6 @@ def _fail(message: str, status: int) -> NoReturn:
     for stream, line in lines:
         try:
             print(line, file=stream, flush=True)
-        except BrokenPipeError:  # nobody is reading, and the status must still tell
+        except OSError:  # nobody is reading or the disk is full, and the status must still tell
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     sys.exit(status)

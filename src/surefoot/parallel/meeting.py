@@ -160,7 +160,7 @@ class Meeting:
     def _is_listening(self) -> bool:
         try:
             if self.place.port_file:
-                self._port = int(self.place.port_file.read_text())
+                self._port = int(self.place.port_file.read_text(encoding="utf-8"))
             socket.create_connection((self.place.host, self._port), 5).close()
         except OSError:  # not yet: even its name may only come to be known later
             return False

@@ -89,7 +89,7 @@ def is_same_run(briefing: Briefing, record: dict[str, Any]) -> bool:
 def marked(folder: Path) -> Iterator[str]:
     """Leave a token in rank 0's folder, by which others can tell it from one of the same name."""
     token = secrets.token_hex(8)
-    (folder / _MARK).write_text(token)
+    (folder / _MARK).write_text(token, encoding="utf-8")
     try:
         yield token
     finally:
@@ -97,7 +97,8 @@ def marked(folder: Path) -> Iterator[str]:
 
 
 def is_marked(folder: Path, briefing: Briefing) -> bool:
-    return (folder / _MARK).is_file() and (folder / _MARK).read_text() == briefing["token"]
+    mark = folder / _MARK
+    return mark.is_file() and mark.read_text(encoding="utf-8") == briefing["token"]
 
 
 def _common(settings: Settings) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from torch import nn
 
 from surefoot.errors import InputError
 from surefoot.events import Event, notice
-from surefoot.files import delete, publish
+from surefoot.files import delete, is_inside, publish
 from surefoot.layout import RECORD
 from surefoot.parallel.group import Group
 from surefoot.tasks.saved import SavedModel
@@ -64,7 +64,7 @@ def _send(group: Group, source: int, root: Path, parts: list[Path], into: Path |
     if into:
         delete(into)
     for name, size in group.gather(files)[source].items():
-        if Path(name).is_absolute() or ".." in Path(name).parts:
+        if not is_inside(name):
             raise InputError(f"Rank {source} has sent {name}, which is outside the run folder.")
         content = np.fromfile(root / name, np.uint8) if sends else np.empty(size, np.uint8)
         group.follow_leader([torch.from_numpy(content)] if size else [], source)

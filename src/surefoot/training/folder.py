@@ -14,7 +14,7 @@ from surefoot.checkpoints.store import DAMAGED, Store
 from surefoot.data.corpus import Problem
 from surefoot.errors import InputError
 from surefoot.events import EventLog
-from surefoot.files import LOCK, locked, read_versioned, replacing, to_json, write_json
+from surefoot.files import LOCK, locked, read_versioned, rename, replacing, to_json, write_json
 from surefoot.training.inputs import Inputs
 from surefoot.training.job import BUDGETS
 from surefoot.training.settings import Settings, nest
@@ -153,7 +153,7 @@ class RunFolder:
         aside = next(place for place in places if not place.exists())
         aside.mkdir(parents=True)
         for name in present:
-            (self.path / name).rename(aside / name)
+            rename(self.path / name, aside / name)
         return aside
 
 
