@@ -1,8 +1,9 @@
 from collections import UserDict
 
+import numpy as np
 import torch
 
-from surefoot.tensors import to_device
+from surefoot.tensors import digest, to_device
 
 
 class Encoding(UserDict):
@@ -18,3 +19,8 @@ def test_a_batch_keeps_its_type_on_the_way_to_a_device():
     moved = to_device(batch, torch.device("meta"))
     assert moved.ids.is_meta and moved["more"][0].is_meta and moved["more"][1] == "text"
     assert batch.ids.is_cpu
+
+
+def test_a_digest_goes_by_values_and_not_by_strides():
+    odd = {"column": torch.ones(4, 4)[:1, 0], "empty": torch.from_numpy(np.zeros(0, np.float32))}
+    assert digest(odd) == digest({"column": torch.ones(1), "empty": torch.zeros(0)})

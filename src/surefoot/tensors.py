@@ -50,10 +50,16 @@ def largest(values: Tensor) -> Tensor:
     return torch.maximum(-low, high).float()
 
 
+def raw_bytes(tensor: Tensor) -> memoryview:
+    """Its own memory, if it is contiguous and on the CPU."""
+    plain = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
+    return plain.as_strided([plain.numel()], [1]).view(torch.uint8).numpy().data
+
+
 def digest(state: Mapping[str, Tensor]) -> str:
     """SHA-256 of names and bytes: equal only if the weights are bit-identical."""
     total = hashlib.sha256()
     for name, tensor in sorted(state.items()):
         total.update(name.encode())
-        total.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+        total.update(raw_bytes(tensor))
     return total.hexdigest()

@@ -17,8 +17,9 @@ from surefoot.checkpoints.contents import Contents
 from surefoot.checkpoints.manifests import Check, Manifest
 from surefoot.checkpoints.nests import pack, unpack
 from surefoot.checkpoints.store import Saved
-from surefoot.checkpoints.tensor_files import lay_out, raw_bytes
+from surefoot.checkpoints.tensor_files import lay_out
 from surefoot.tasks.saved import damage_in
+from surefoot.tensors import raw_bytes
 
 DTYPES = [torch.float64, torch.float16, torch.bfloat16, torch.int32, torch.uint8, torch.bool]
 NAME = st.sampled_from(["a", "b", "a.b", "", "é", "__metadata__", "\ud800"])

@@ -159,3 +159,15 @@ def test_only_a_small_model_is_copied_often_at_first(weights, expected):
         guard.step(torch.ones(2, 1), lambda x: (model(x).square().sum(), len(x)))
         taken.add(guard._kit.recovery.history.newest.step)
     assert sorted(taken) == expected
+
+
+@pytest.mark.parametrize("store", [InMemory, OnDisk])
+def test_a_snapshot_holds_tensors_of_any_strides(store):
+    tensors = [torch.ones(4, 4)[:1, 0], torch.ones(2, 3).T, torch.full((2,), 1j).conj()]
+    before, snapshots = [tensor.clone() for tensor in tensors], store()
+    snapshots.write(0, tensors)
+    for tensor in tensors:
+        tensor.zero_()
+    snapshots.read(0, tensors)
+    snapshots.drop(0)
+    assert all(map(torch.equal, tensors, before))

@@ -14,8 +14,9 @@ from torch import Tensor
 from surefoot.checkpoints import manifests
 from surefoot.checkpoints.manifests import Manifest
 from surefoot.checkpoints.nests import pack
-from surefoot.checkpoints.tensor_files import lay_out, raw_bytes
+from surefoot.checkpoints.tensor_files import lay_out
 from surefoot.files import to_json
+from surefoot.tensors import raw_bytes
 
 Piece = bytes | Tensor
 _AT_ONCE = 4 << 20  # bytes that are still in the cache for the write, after they were hashed

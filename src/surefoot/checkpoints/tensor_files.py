@@ -44,9 +44,3 @@ def lay_out(tensors: Mapping[str, Tensor]) -> tuple[bytes, list[str]]:
     text = json.dumps(table, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text, order
-
-
-def raw_bytes(tensor: Tensor) -> memoryview:
-    """Its own memory, if it is contiguous and on the CPU."""
-    plain = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
-    return plain.as_strided([plain.numel()], [1]).view(torch.uint8).numpy().data

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from surefoot import allocation
-from surefoot.checkpoints.tensor_files import lay_out, raw_bytes
+from surefoot.checkpoints.tensor_files import lay_out
 from surefoot.errors import InputError, listed
+from surefoot.tensors import raw_bytes
 
 Tensors = Mapping[str, Tensor]
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}

@@ -8,6 +8,8 @@ from typing import IO, Any, Protocol
 import torch
 from torch import Tensor
 
+from surefoot.tensors import raw_bytes
+
 
 class Snapshots(Protocol):
     def write(self, slot: int, tensors: Sequence[Tensor]) -> None:
@@ -54,7 +56,7 @@ class OnDisk:
             self._slots[slot] = tempfile.TemporaryFile(dir=self._folder, buffering=0)  # noqa: SIM115
         self._slots[slot].seek(0)
         for tensor in tensors:
-            content = _bytes(tensor.detach().cpu().contiguous())
+            content = raw_bytes(tensor)
             while len(content):
                 content = content[self._slots[slot].write(content) :]
 
@@ -62,9 +64,9 @@ class OnDisk:
         file: Any = self._slots[slot]
         file.seek(0)
         for tensor in tensors:
-            direct = tensor.is_cpu and tensor.is_contiguous()
+            direct = tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj()
             target = tensor.detach() if direct else torch.empty(tensor.shape, dtype=tensor.dtype)
-            content = _bytes(target)
+            content = raw_bytes(target)
             while len(content):
                 if not (count := file.readinto(content)):
                     raise OSError("A snapshot's file is shorter than what was written to it")
@@ -74,7 +76,3 @@ class OnDisk:
     def drop(self, slot: int) -> None:
         if file := self._slots.pop(slot, None):
             file.close()
-
-
-def _bytes(tensor: Tensor) -> Any:
-    return tensor.reshape(-1).view(torch.uint8).numpy()
