@@ -2,6 +2,12 @@
 
 import math
 import re
+from collections.abc import Callable
+from typing import TypeVar
+
+from surefoot.errors import InputError
+
+T = TypeVar("T")
 
 _BYTES = {"": 1, "b": 1} | {
     f"{prefix}{ending}": base**power
@@ -32,6 +38,14 @@ def in_bytes(count: float, up: bool = False) -> str:
 
 def as_seconds(time: object) -> float:
     return _quantity(time, _SECONDS, "a number of steps, or a time such as 30s, 10min or 2h")
+
+
+def parsed(name: str, given: object, parse: Callable[[object], T]) -> T | None:
+    """An optional argument of the library, whose `name` an error gives."""
+    try:
+        return None if given is None else parse(given)
+    except ValueError as error:
+        raise InputError(f"{name} is {given!r}. {error}.") from None
 
 
 def power_of_two(near: float, least: int, most: int) -> int:

@@ -22,7 +22,7 @@ from surefoot.events import Listener, incident, log_trouble, notice
 from surefoot.files import locked
 from surefoot.parallel.group import Group, world_rank
 from surefoot.protocols import Judge
-from surefoot.quantities import as_bytes, as_seconds
+from surefoot.quantities import as_bytes, as_seconds, parsed
 
 T = TypeVar("T")
 _GENERATORS = "global-generators"
@@ -44,12 +44,12 @@ class Checkpoints:
         on_event: Listener | None = None,
     ) -> None:
         self._steps = every if isinstance(every, int) else None
-        self._seconds = _parsed("every", None if isinstance(every, int) else every, as_seconds)
+        self._seconds = parsed("every", None if isinstance(every, int) else every, as_seconds)
         counts = ("every", self._steps, 1), ("keep_last", keep_last, 1), ("keep_best", keep_best, 0)
         for name, count, least in counts:
             if count is not None and count < least:
                 raise InputError(f"{name} is {count}. Make it at least {least}.")
-        self._policy = Policy(keep_last, keep_best, _parsed("max_size", max_size, as_bytes))
+        self._policy = Policy(keep_last, keep_best, parsed("max_size", max_size, as_bytes))
         self._store, self._lower_is_better = Store(Path(folder).absolute()), lower_is_better
         self._listener, self._leads = on_event or log_trouble(), world_rank() == 0
         self._writer = Writer(
@@ -57,7 +57,7 @@ class Checkpoints:
             self._policy,
             partial(_best_steps, self._store, min(1, keep_best)),
             self._listener,
-            _parsed("memory_limit", memory_limit, as_bytes),
+            parsed("memory_limit", memory_limit, as_bytes),
         )
         self._step, self._offered, self._time = 0, 0, time.monotonic()
         self._parts = set[str]()
@@ -223,13 +223,6 @@ class Checkpoints:
         need.require_budget(self._policy.max_size, "max_size")
         if shortage := need.shortage(self._store.folder, self._store.size()):
             self._listener(incident("disk-too-small", shortage))
-
-
-def _parsed(name: str, given: object, parse: Callable[[object], T]) -> T | None:
-    try:
-        return None if given is None else parse(given)
-    except ValueError as error:
-        raise InputError(f"{name} is {given!r}. {error}.") from None
 
 
 def _best_steps(store: Store, count: int) -> list[int]:

@@ -24,7 +24,7 @@ from surefoot.guard.updates import Updater
 from surefoot.parallel.gradients import Exchange
 from surefoot.parallel.group import Group
 from surefoot.protocols import Dtype
-from surefoot.quantities import as_bytes
+from surefoot.quantities import as_bytes, parsed
 from surefoot.sparse import tables_of
 
 Ids = Sequence[Hashable] | Tensor | NDArray[Any]
@@ -57,7 +57,8 @@ class Guard:
         rule = loss_scale if isinstance(loss_scale, LossScale) else LossScale(loss_scale)
         rule = rule if precision == "fp16" else NO_SCALING
         model = getattr(model, "_orig_mod", model)  # what torch.compile has wrapped
-        runner = self._runner_kind(model, precision, rehearse, _as_limit(memory_limit))
+        limit = parsed("memory_limit", memory_limit, as_bytes)
+        runner = self._runner_kind(model, precision, rehearse, limit)
         updater = Updater(_as_list(optimizer), _as_list(scheduler))
         runner.parameters = updater.parameters()
         _check_arguments(runner, clip_norm, max_bad_fraction)
@@ -185,13 +186,6 @@ class Guard:
 
 def _as_list(given: Any) -> list[Any]:
     return list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
-
-
-def _as_limit(given: int | str | None) -> int | None:
-    try:
-        return None if given is None else as_bytes(given)
-    except ValueError as error:
-        raise InputError(f"memory_limit is {given!r}. {error}.") from None
 
 
 def _check_arguments(runner: Runner, clip_norm: float | None, max_bad_fraction: float) -> None:
