@@ -75,7 +75,7 @@ class Cache:
 
     def find(self, name: str, file: str) -> Entry | None:
         """The entry if it is there and whole. Either way it is safe from eviction from now on."""
-        with self._tidying, (self._lease / "using").open("a") as using:
+        with self._tidying, (self._lease / "using").open("a", encoding="utf-8") as using:
             using.write(name + "\n")
         if not (self._entries / name).exists():
             return None
@@ -117,7 +117,7 @@ class Cache:
         names: set[str] = set()
         for lease in filter(Path.is_dir, self._leases.iterdir()):
             if lease == self._lease or _is_held(lease / "lock"):
-                names.update((lease / "using").read_text().split())
+                names.update((lease / "using").read_text(encoding="utf-8").split())
             else:
                 shutil.rmtree(lease)
         return names

@@ -120,8 +120,8 @@ class EntryWriter:
             "lengths": self._lengths,
             "checksums": self._checksums,
         }
-        content = json.dumps(about)
-        (self.folder / _ABOUT).write_text(json.dumps([zlib.crc32(content.encode()), about]))
+        checksum = zlib.crc32(json.dumps(about).encode())
+        (self.folder / _ABOUT).write_text(json.dumps([checksum, about]), encoding="utf-8")
 
 
 class Entry:
@@ -165,7 +165,7 @@ class Entry:
                 yield np.frombuffer(content, "<u8")
 
     def rejections(self) -> Iterator[Rejected]:
-        with (self.folder / _REJECTED).open() as file:
+        with (self.folder / _REJECTED).open(encoding="utf-8") as file:
             yield from (Rejected(*json.loads(line)) for line in file)
 
     def _discard(self) -> CacheDamaged:
@@ -180,7 +180,7 @@ def state_now(folder: Path) -> str | None:
     """What `EntryWriter.state` would be today. None if the entry is gone or damaged."""
     state = hashlib.sha256()
     try:
-        with (folder / _DEPENDS).open() as file:
+        with (folder / _DEPENDS).open(encoding="utf-8") as file:
             for line in file:
                 state.update(_state(str(json.loads(line))))
     except (OSError, ValueError):

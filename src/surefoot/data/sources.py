@@ -41,7 +41,7 @@ def matches(pattern: str) -> list[str]:
     rest = str(path.relative_to(folder)) + os.sep * pattern.endswith(("/", os.sep))
     forms = {rest, *(unicodedata.normalize(form, rest) for form in ("NFC", "NFD"))}
     found = {name for form in forms for name in glob.glob(form, root_dir=folder, recursive=True)}
-    return sorted(str(folder / name) for name in found)
+    return [str(path) for path in sorted((folder / name for name in found), key=Path.as_posix)]
 
 
 def expand(patterns: Iterable[str], suffixes: tuple[str, ...]) -> list[Path]:
@@ -63,7 +63,7 @@ def expand(patterns: Iterable[str], suffixes: tuple[str, ...]) -> list[Path]:
 
 def _files_in(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
     ours = {marker.parent for name in _OURS for marker in folder.rglob(name)}
-    files = sorted(
+    files = [
         path
         for path in folder.rglob("*")
         if suffix(path) in suffixes
@@ -71,10 +71,10 @@ def _files_in(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
         and ours.isdisjoint(path.parents)
         and not path.name.lower().startswith(_NOT_DATA)
         and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    )
+    ]
     if not files:
         raise InputError(
             f"{folder} holds no file that ends in {', '.join(suffixes)} (or that and .gz). "
             "Name the files themselves, or use a glob."
         )
-    return files
+    return sorted(files, key=lambda path: path.parts)  # Windows compares paths without case

@@ -133,7 +133,8 @@ class Trainer(transformers.Trainer):
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         super()._save_optimizer_and_scheduler(output_dir)
         if self._guard and self.args.should_save:
-            Path(output_dir, _STATE).write_text(json.dumps(self._guard.state_dict()))
+            state = json.dumps(self._guard.state_dict())
+            Path(output_dir, _STATE).write_text(state, encoding="utf-8")
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         super()._load_optimizer_and_scheduler(checkpoint)
