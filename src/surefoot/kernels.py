@@ -14,7 +14,7 @@ _FAST_MATH = {"contract", "nsz"}
 
 
 def kernel(function: F) -> F:
-    """Compile `function` on first use and keep the machine code on disk."""
+    """Compile `function` on first use and keep the machine code on disk, if that can be done."""
     return _compiled(function, _FAST_MATH)
 
 
@@ -28,9 +28,11 @@ def summing_kernel(function: F) -> F:
 
 
 def _compiled(function: F, flags: set[str]) -> F:
-    return cast(
-        F, numba.njit(cache=True, nogil=True, fastmath=flags, error_model="numpy")(function)
-    )
+    options = {"nogil": True, "fastmath": flags, "error_model": "numpy"}
+    try:
+        return cast(F, numba.njit(cache=True, **options)(function))
+    except RuntimeError:  # no folder can keep the code, as in a read-only container
+        return cast(F, numba.njit(**options)(function))
 
 
 @summing_kernel
