@@ -7,7 +7,7 @@ from torch.nn import functional
 import surefoot
 from helpers import cli, events, flags
 from surefoot.errors import InputError
-from surefoot.tasks.speech import voices
+from surefoot.tasks.speech import importing, voices
 from surefoot.tasks.speech.transducer.head import Decoder
 from surefoot.tasks.speech.zipformer import icefall
 
@@ -81,6 +81,12 @@ def test_a_decoder_that_sees_one_token_is_its_embedding():
     decoder.load_state_dict({n: ours[f"transducer.decoder.{n}"] for n in decoder.state_dict()})
     expected = theirs["decoder.embedding.weight"][[0, 3, 2]].relu()
     assert torch.equal(decoder(torch.tensor([[3, 2]]), None)[0], expected)
+
+
+def test_a_run_can_start_from_an_encoder_without_heads(tmp_path):
+    theirs = {name: one for name, one in checkpoint().items() if name.startswith("encoder")}
+    adopted = importing.adopt(theirs, tmp_path, {"vocabulary": {"tokens": TOKENS}}, None)
+    assert len(adopted.weights) == len(theirs) and adopted.spec["shape"]["width"] == [8, 16]
 
 
 def test_convert_makes_a_model_folder_with_the_recipes_units(recipe, recordings):

@@ -37,7 +37,8 @@ def adopt(
         )
     own = {"shape": asdict(shape), "vocabulary": vocabulary, "trained": True}
     name = next((name for name, one in PRESETS.items() if one == shape), "medium")
-    arguments = {"model": name, "loss": _LOSSES[heads[0] is not None, heads[1] is not None]}
+    loss = _LOSSES.get((heads[0] is not None, heads[1] is not None), "ctc")  # it may have no head
+    arguments = {"model": name, "loss": loss}
     return Adopted((spec or {"dropout": None}) | own, weights, arguments, " ".join(notes))
 
 
