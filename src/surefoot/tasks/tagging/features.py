@@ -27,7 +27,8 @@ def inputs_for(
 ) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
     """Each token's table rows, and the sentence that it belongs to."""
     features = hash_tokens(words.characters, words.starts, words.ends, affixes, rows)
-    return features, np.repeat(np.arange(len(words.offsets) - 1), np.diff(words.offsets))
+    sentences = np.arange(len(words.offsets) - 1, dtype=np.int64)
+    return features, np.repeat(sentences, np.diff(words.offsets))
 
 
 def slices(tokens: int, sight: int) -> Iterator[tuple[slice, slice]]:

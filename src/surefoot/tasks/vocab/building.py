@@ -94,7 +94,10 @@ def sentencepiece(texts: Texts, limits: Limits, kind: str = "unigram") -> bytes:
 
 def _by_frequency(cut: Iterable[list[str]], least: int) -> Iterator[str]:
     """Exact, with ties in a fixed order. Counts that outgrow memory wait in a temporary file."""
-    add = "INSERT INTO seen VALUES (?, ?) ON CONFLICT DO UPDATE SET uses = uses + excluded.uses"
+    add = (
+        "INSERT INTO seen VALUES (?, ?) "
+        "ON CONFLICT (token) DO UPDATE SET uses = uses + excluded.uses"
+    )
     ranked = "SELECT token FROM seen WHERE uses >= ? ORDER BY uses DESC, token"
     with closing(sqlite3.connect("")) as store:
         store.execute("CREATE TABLE seen (token TEXT PRIMARY KEY, uses INTEGER) WITHOUT ROWID")
