@@ -10,19 +10,11 @@ from typing import Any, NamedTuple, get_args
 from surefoot.errors import InputError, did_you_mean, require
 from surefoot.exports import Format, wheel
 from surefoot.exports.written import Written
-from surefoot.files import (
-    creating,
-    delete,
-    is_inside,
-    read_json,
-    read_versioned,
-    size_of,
-    writing_tensors,
-)
+from surefoot.files import creating, delete, is_inside, read_json, size_of, writing_tensors
 from surefoot.layout import MODEL
 from surefoot.protocols import Dtype
 from surefoot.tasks.base import refuse_graph
-from surefoot.tasks.saved import ABOUT, FORMAT, SavedModel, damage_in, write_about
+from surefoot.tasks.saved import ABOUT, SavedModel, damage_in, read_about, write_about
 
 _TRIES = 3
 _ONNX = {"onnx": "onnx", "onnxscript": "onnx", "onnxruntime": "onnx"}
@@ -76,10 +68,7 @@ def _find(path: Path) -> tuple[Path, dict[str, Any]]:
     """A model's folder and description. No task's code is imported for it."""
     for folder in path, path / MODEL:
         if (folder / ABOUT).exists():
-            match about := read_versioned(folder / ABOUT, FORMAT):
-                case {"task": str(), "arguments": dict(), "spec": dict()}:
-                    return folder, about
-            raise InputError(f"{folder / ABOUT} is damaged. Restore it from a copy.")
+            return folder, read_about(folder)
     saved = SavedModel.find(path)
     about = {"task": saved.recipe.name, "arguments": dict(saved.recipe.arguments)}
     return saved.folder, about | {"spec": saved.spec}
@@ -112,7 +101,7 @@ def _steady(folder: Path, draft: Path) -> Iterator[Path]:
         for _ in range(_TRIES):
             delete(copy)
             copy.mkdir()
-            for name in [ABOUT, *read_versioned(folder / ABOUT, FORMAT).get("files", ())]:
+            for name in [ABOUT, *read_about(folder).get("files", ())]:
                 _copy(folder, copy, name)
             if not (fault := next(damage_in(copy), None)):
                 yield copy

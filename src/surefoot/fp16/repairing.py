@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surefoot.files import creating, read_versioned, writing_tensors
+from surefoot.files import creating, writing_tensors
 from surefoot.fp16 import headroom, subjects
 from surefoot.fp16.samples import Inputs
 from surefoot.fp16.subjects import Subject
 from surefoot.guard.rehearsal import rehearsal
-from surefoot.tasks.saved import ABOUT, FORMAT, write_about
+from surefoot.tasks.saved import read_about, write_about
 from surefoot.tasks.seq2seq import networks, rescaling
 
 _MOST_KL = 1e-3
@@ -77,7 +77,7 @@ def _write_and_verify(subject: Subject, draft: Path) -> dict[str, Any]:
     with writing_tensors(draft):
         networks.save(network, subject.tokenizer, draft)
     if subject.saved:
-        write_about(draft, read_versioned(subject.saved.folder / ABOUT, FORMAT))
+        write_about(draft, read_about(subject.saved.folder))
     network.to("meta")  # so that two copies are never held at once
 
     repaired = subjects.network_of(str(draft))

@@ -25,6 +25,7 @@ from surefoot.files import (
     write_json,
     writing_tensors,
 )
+from surefoot.layout import MODEL
 from surefoot.tasks.base import Spec
 from surefoot.tasks.registry import BUILT_IN, Recipe, trusted
 
@@ -44,7 +45,7 @@ class SavedModel:
     @classmethod
     def find(cls, path: Path, task: str | None = None) -> SavedModel:
         """Open a model folder, the one in a run, or a pretrained model that a task can use."""
-        folder = path if (path / ABOUT).exists() else path / "model"
+        folder = path if (path / ABOUT).exists() else path / MODEL
         if not (folder / ABOUT).exists():
             if pretrained := cls._pretrained(path, task):
                 return pretrained

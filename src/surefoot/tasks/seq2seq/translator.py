@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
-from itertools import pairwise, takewhile
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from surefoot.cuts import cut
+from surefoot.cuts import runs
 from surefoot.tasks.seq2seq import rescaling
 from surefoot.tasks.seq2seq.reader import encode
 
@@ -39,7 +39,6 @@ class Translator(nn.Module):
         self.sampling = 0.0
         """How often the decoder trains on its own last token, not the true one."""
         self.in_half = False
-        self.factors: rescaling.Factors = {}
         self._scaling = ExitStack()
         # A search ends once `beam` outputs have. CTranslate2 has no other rule, and with this one
         # stored, it, stock transformers and `decode` give the same text.
@@ -48,7 +47,7 @@ class Translator(nn.Module):
 
     def scale(self, factors: rescaling.Factors) -> None:
         self._scaling.close()
-        self.factors, self._scaling = factors, rescaling.scale_under_autocast(self.network, factors)
+        self._scaling = rescaling.scale_under_autocast(self.network, factors)
 
     def within_positions(self, limit: int) -> int:
         return min(limit, getattr(self.network.config, "max_position_embeddings", None) or limit)
@@ -64,7 +63,7 @@ class Translator(nn.Module):
         longest = min(int(lengths.max()), limit)
         if self.in_half or torch.is_autocast_enabled(self.network.device.type):
             longest = self.within_positions(longest + -longest % 8)
-        ids = np.full((len(rows), longest), self.tokenizer.pad_token_id or 0)
+        ids = np.full((len(rows), longest), self.tokenizer.pad_token_id or 0, np.int64)
         for place, row in enumerate(rows):
             row = row if len(row) <= limit else self._truncated(row, limit)
             ids[place, : len(row)] = row
@@ -109,8 +108,8 @@ class Translator(nn.Module):
         rows, device = encode(self.tokenizer, texts), self.network.device
         lengths = np.array([len(row) for row in rows], float)
         order, limit = lengths.argsort(kind="stable"), self.within_positions(limits[0])
-        for start, end in pairwise(cut(lengths[order].clip(max=limit), _TOKENS_TO_DECODE)):
-            places = order[start:end].tolist()
+        for members in runs(order, lengths.clip(max=limit), _TOKENS_TO_DECODE):
+            places = members.tolist()
             ids, real, _ = self.pad([rows[place] for place in places], limit)
             results = self.decode(Padded(ids.to(device), real.to(device), 0), beam, limits[1])
             yield from ((p, len(rows[p]) > limit, r) for p, r in zip(places, results, strict=True))

@@ -9,7 +9,6 @@ import json
 import re
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 from surefoot.data import text as lines
 from surefoot.data.sources import spelled
@@ -19,8 +18,8 @@ from surefoot.tasks.speech.spelling import Units as Units
 from surefoot.tasks.speech.spelling import tidy as tidy
 from surefoot.tasks.vocab import building, files
 from surefoot.tasks.vocab.files import SPACE
+from surefoot.tasks.vocab.files import Vocabulary as Vocabulary
 
-Vocabulary = dict[str, Any]
 KINDS = ("bpe", "characters", "words")
 _PIECES = 500
 _BLANK = re.compile(r"<(blk|blank|eps|pad)>|\[PAD\]")

@@ -8,13 +8,11 @@ from typing import Any
 from surefoot.data import records
 from surefoot.data.records import Record, Rows
 from surefoot.errors import BadExample
-from surefoot.tasks.speech.audio import OVERSHOOT, Clip
+from surefoot.tasks.speech.audio import ARCHIVES, FILE_EACH, OVERSHOOT, Clip
 from surefoot.tasks.speech.manifests import fields
 from surefoot.tasks.speech.manifests.joining import indexed
 
 _FILTERBANKS = "fbank", "kaldi-fbank", "kaldifeat-fbank"
-_FILE_EACH = "lilcom_files", "numpy_files"
-_ARCHIVES = "lilcom_chunky", "lilcom_hdf5", "chunked_lilcom_hdf5", "numpy_hdf5"
 
 
 def cuts(rows: Rows) -> Rows:
@@ -105,14 +103,14 @@ def _usable(stored: Record) -> bool:
         stored["type"] in _FILTERBANKS
         and stored["num_features"] == 80
         and abs(stored.get("frame_shift", 0) - 0.01) < 1e-4
-        and stored["storage_type"] in _FILE_EACH + _ARCHIVES
+        and stored["storage_type"] in FILE_EACH + ARCHIVES
         and len(_listed(stored.get("channels"))) <= 1
     )
 
 
 def _stored(stored: Record, places: fields.Places) -> Clip:
     path = fields.path_in(stored, "storage_path")
-    if stored["storage_type"] in _FILE_EACH:
+    if stored["storage_type"] in FILE_EACH:
         clip = places.file(os.path.join(path, fields.path_in(stored, "storage_key")))
         where = dict(zip(("storage_path", "storage_key"), os.path.split(clip.source), strict=True))
     else:

@@ -7,10 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from surefoot.tasks.speech.ctc import Counts, Tokens
 from surefoot.tasks.speech.transducer.head import Transducer
-from surefoot.tasks.speech.transducer.lattice import Counts
-
-Tokens = tuple[int, ...]
 
 
 class Search:

@@ -19,7 +19,6 @@ Lengths = NDArray[np.int64] | Tensor
 class Padding(NamedTuple):
     """Where each utterance ends. Without any padding, the masks are None."""
 
-    lengths: Lengths
     real: Tensor | None
     """[batch, frames, 1]: whether a frame is part of its utterance."""
     bias: Tensor | None
@@ -28,9 +27,9 @@ class Padding(NamedTuple):
     @classmethod
     def of(cls, lengths: Lengths, x: Tensor) -> "Padding":
         if isinstance(lengths, np.ndarray) and lengths.min() == x.shape[1]:
-            return cls(lengths, None, None)
+            return cls(None, None)
         real = (torch.arange(x.shape[1]) < torch.as_tensor(lengths)[:, None]).to(x.device)
-        return cls(lengths, real[..., None], torch.where(real, 0.0, -torch.inf)[:, None, None])
+        return cls(real[..., None], torch.where(real, 0.0, -torch.inf)[:, None, None])
 
 
 def scaled_linear(inputs: int, outputs: int, scale: float, bias: bool = True) -> nn.Linear:
