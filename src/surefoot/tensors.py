@@ -10,6 +10,7 @@ from torch import Tensor
 
 from surefoot.errors import InputError
 
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 FP16_MAX = torch.finfo(torch.float16).max
 
 

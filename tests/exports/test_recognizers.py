@@ -68,6 +68,8 @@ def test_zipformer_transcribes_the_same_without_torch(both, inputs, consume):
     assert runtime.load(out).predict(samples) == {"text": expected[0]["text"]}
     with pytest.raises(runtime.BadExample, match="mono floats"):
         runtime.load(out).predict(np.zeros((9000, 2)))
+    with pytest.raises(runtime.BadExample, match="Mend its times"):
+        runtime.load(out).predict({"audio": inputs[0]["audio"], "start": -1})
 
 
 def test_the_graph_takes_any_batch_and_length(both):

@@ -11,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 import surefoot
 from loops import WIDTH, Loop, data, dev_loss, distance, gradient, network
-from surefoot.guard.precision import DTYPES, Precision
+from surefoot.guard.precision import Precision
+from surefoot.tensors import DTYPES
 
 
 def loud(gain=1e5):

@@ -9,10 +9,9 @@ from torch import Tensor
 from surefoot import allocation
 from surefoot.checkpoints.tensor_files import lay_out
 from surefoot.errors import InputError, listed
-from surefoot.tensors import raw_bytes
+from surefoot.tensors import DTYPES, raw_bytes
 
 Tensors = Mapping[str, Tensor]
-DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _UNRELATED = 0.2  # the cosine between two models' matrices; from different starts it is near 0
 _NOTABLE = 0.05  # of a tensor's values, rounded to zero
 

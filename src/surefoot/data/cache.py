@@ -28,8 +28,9 @@ _FORMAT = "v1"
 
 
 def default_folder() -> Path:
-    home = Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache")
-    return Path(os.getenv("XDG_CACHE_HOME") or os.getenv("LOCALAPPDATA") or home) / "surefoot"
+    usual = "Library/Caches" if sys.platform == "darwin" else ".cache"
+    given = os.getenv("XDG_CACHE_HOME") or os.getenv("LOCALAPPDATA")
+    return Path(given or Path.home() / usual) / "surefoot"  # a container's user may have no home
 
 
 class Cache:

@@ -71,6 +71,11 @@ def texts(record: Mapping[str, Any], field: str) -> list[str]:
     return found
 
 
+def is_in(path: Path) -> bool:
+    """Whether a file holds records, by its ending or by how it starts."""
+    return suffix(path) in SUFFIXES or looks_like_json(text.head(path))
+
+
 def looks_like_json(start: str) -> bool:
     return bool(_JSON.match(start))
 

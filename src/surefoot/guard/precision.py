@@ -9,8 +9,8 @@ from torch import nn
 
 from surefoot.errors import InputError, did_you_mean
 from surefoot.guard.rehearsal import cast_floats, rehearsal
+from surefoot.tensors import DTYPES
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 EVERYTHING = ""
 """The name of the model itself. With it in fp32, so is the loss function."""
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from surefoot.errors import InputError, did_you_mean, require
 from surefoot.files import replacing
+from surefoot.layout import CONFIG
 from surefoot.tasks.seq2seq.sentences import pairs
 from surefoot.tasks.speech import voices
 from surefoot.tasks.tagging.addresses import addresses, as_record
@@ -60,7 +61,7 @@ def write_demo(folder: Path, task: str, rows: int | None) -> Path:
     if not (demo := _DEMOS.get(task)):
         raise InputError(f"There is no demo of {task!r}. {did_you_mean(task, _DEMOS)}")
     rows = rows or demo.rows
-    config, text = folder / "config.yaml", _CONFIG.format(task=task, rows=rows) + demo.settings
+    config, text = folder / CONFIG, _CONFIG.format(task=task, rows=rows) + demo.settings
     files = {
         "train.jsonl": map(json.dumps, demo.records(folder, rows, "train", 0)),
         "dev.jsonl": map(json.dumps, demo.records(folder, rows // 10, "dev", 0)),

@@ -17,6 +17,7 @@ from surefoot.foreign.formats import read_object
 from surefoot.tasks.base import WEIGHTS
 from surefoot.tasks.registry import BUILT_IN, Recipe
 from surefoot.tasks.saved import read_about, write_about
+from surefoot.tensors import DTYPES
 from surefoot.training.sources import Source, matching, one_source, several_sources
 
 
@@ -137,5 +138,5 @@ def _refuse_other_labels(sources: list[Source]) -> None:
 
 def _record_dtype(file: Path, dtype: str) -> None:
     """transformers loads a model in the dtype that its config names."""
-    config, name = read_object(file), str(transforms.DTYPES[dtype]).partition(".")[2]
+    config, name = read_object(file), str(DTYPES[dtype]).partition(".")[2]
     write_json(file, config | dict.fromkeys(config.keys() & {"dtype", "torch_dtype"}, name))

@@ -19,9 +19,8 @@ from surefoot.cuts import cut
 from surefoot.data.corpus import Corpus
 from surefoot.data.rows import RowId, row_ids, sizes
 from surefoot.errors import BadExample
-from surefoot.guard.precision import DTYPES
 from surefoot.tasks.base import Task
-from surefoot.tensors import to_device
+from surefoot.tensors import DTYPES, to_device
 
 _EXAMPLES_IN_A_BATCH = 512
 _STEPS_TO_GROW = 32

@@ -14,6 +14,7 @@ from surefoot.tasks.speech.audio import Clip, Samples, blocks
 from surefoot.tasks.speech.decoding import best_prefix, collapse
 from surefoot.tasks.speech.hearing import options, windows_in
 from surefoot.tasks.speech.presets import RATE
+from surefoot.tasks.speech.segments import part_in
 from surefoot.tasks.speech.spelling import Units
 
 
@@ -37,9 +38,8 @@ class ServedRecognizer:
         match given:
             case str() | os.PathLike():
                 return self._result({"audio": given})
-            case {"audio": str() | os.PathLike() as path, **rest}:
-                where: Any = rest.get("start") or 0, rest.get("duration"), rest.get("channel")
-                clip = Clip(os.path.abspath(path), *where)
+            case {"audio": str() | os.PathLike() as path}:
+                clip = part_in(given, Clip(os.path.abspath(path)))
                 return {"audio": clip.source, "text": self._transcribe(blocks(clip, RATE))}
             case np.ndarray(ndim=1) if given.dtype.kind == "f":
                 return {"text": self._transcribe([given.astype(np.float32)])}

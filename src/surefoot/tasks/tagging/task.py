@@ -16,7 +16,6 @@ from surefoot.data.corpus import Corpus
 from surefoot.data.rows import check_all, sizes
 from surefoot.data.sources import suffix
 from surefoot.data.stream import Inputs
-from surefoot.data.text import open_text
 from surefoot.protocols import Chunk, Example, Parsed
 from surefoot.tasks import pretrained
 from surefoot.tasks.base import Spec, Task
@@ -55,7 +54,7 @@ class Tagging(Task):
     def split_file(self, path: Path) -> Iterator[Chunk]:
         if suffix(path) == ".spacy":
             return iter([Chunk(path, 1, None)])
-        if suffix(path) in records.SUFFIXES or _starts_like_json(path):
+        if records.is_in(path):
             return records.split(path)
         return conll.split(path, conll.sniff(path, *self._columns, tagged=True))
 
@@ -196,8 +195,3 @@ class Tagging(Task):
 
 def _sample(train: Corpus, tokens: int) -> pa.Table:
     return train.sample(int(tokens * train.examples / train.units) + 1)
-
-
-def _starts_like_json(path: Path) -> bool:
-    with open_text(path) as file:
-        return records.looks_like_json(file.read(4096))

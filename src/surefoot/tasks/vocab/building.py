@@ -3,13 +3,12 @@
 import heapq
 import io
 import random
-import sqlite3
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
 
+from surefoot.data import scratch
 from surefoot.errors import InputError, require
 from surefoot.tasks.vocab import files
 from surefoot.tasks.vocab.files import SPACE, SPECIALS
@@ -99,7 +98,7 @@ def _by_frequency(cut: Iterable[list[str]], least: int) -> Iterator[str]:
         "ON CONFLICT (token) DO UPDATE SET uses = uses + excluded.uses"
     )
     ranked = "SELECT token FROM seen WHERE uses >= ? ORDER BY uses DESC, token"
-    with closing(sqlite3.connect("")) as store:
+    with scratch.database("count the tokens") as store:
         store.execute("CREATE TABLE seen (token TEXT PRIMARY KEY, uses INTEGER) WITHOUT ROWID")
         counts: Counter[str] = Counter()
         for tokens in cut:

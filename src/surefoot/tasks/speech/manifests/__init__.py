@@ -72,7 +72,7 @@ class Manifests:
                 yield path, 1, {"id": None, "text": None, "clip": Clip(str(path.absolute()))}
                 continue
             kind = formats.kind_of(path)
-            is_list = not (kind or suffix(path) in TABLES or formats.holds_objects(path))
+            is_list = not (kind or suffix(path) in TABLES or records.is_in(path))
             for chunk in _chunks(path, kind, formats.paths(path) if is_list else _rows(path, kind)):
                 yield from ((path, line, record) for line, record in self.records(chunk))
 
@@ -93,7 +93,7 @@ def _as_text(path: object) -> object:
 def _rows(path: Path, kind: str | None) -> Rows:
     if kind == "kaldi":
         yield from kaldi.rows(path)
-    elif not formats.holds_objects(path):
+    elif not records.is_in(path):
         yield from formats.table(path, kind)
     elif kind == "cuts":
         yield from lhotse.cuts(records.read(path))

@@ -1,10 +1,8 @@
 """What all formats share: checked values, and where a relative path leads."""
 
-import math
 import os
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -60,32 +58,6 @@ def path_in(row: Mapping[str, Any], field: str) -> str:
     if re.match(r"\w+://", path):
         raise unsupported(f"{path:.200} is a URL. Download the audio, and name the file.")
     return path.strip()
-
-
-def number_in(row: Mapping[str, Any], field: str) -> float | None:
-    if (value := row.get(field)) in (None, ""):
-        return None
-    with suppress(TypeError, ValueError, OverflowError):  # reported below
-        if math.isfinite(number := float(value)) and not isinstance(value, bool):
-            return number
-    raise BadExample("wrong-type", f'"{field}" must be a number such as 1.5, not {value!r:.60}.')
-
-
-def channel_in(row: Mapping[str, Any]) -> int | None:
-    if (channel := number_in(row, "channel")) is None:
-        return None
-    if channel < 0 or channel % 1:
-        raise BadExample("wrong-type", f'"channel" must be a whole number from 0, not {channel:g}.')
-    return int(channel)
-
-
-def segment(clip: Clip, start: float | None, duration: float | None) -> Clip:
-    """A duration of -1 is to the end."""
-    start, duration = start or 0, None if duration == -1 else duration
-    if not 0 <= start < 1e9 or not (duration is None or 0 < duration < 1e9):
-        end = "the end" if duration is None else f"{start + duration:g} s"
-        raise BadExample("bad-segment", f"It runs from {start:g} s to {end}. Mend its times.")
-    return clip._replace(start=start, duration=duration)
 
 
 def unsupported(message: str) -> BadExample:

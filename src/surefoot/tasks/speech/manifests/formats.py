@@ -24,7 +24,7 @@ def kind_of(path: Path) -> str | None:
     if kaldi.is_part(path):
         return "kaldi"
     try:
-        if not holds_objects(path):
+        if not records.is_in(path):
             return _kind_of_table(text.head(path))
         first = (row for _, row in islice(records.read(path), 100) if isinstance(row, dict))
         return next(filter(None, map(kind_of_row, first)), None)
@@ -40,10 +40,6 @@ def kind_of_row(row: Record) -> str | None:
     flat = (kind for kind, one in FLAT.items() if row.get(one.COLUMNS[0]) is not None)
     supervises = "recording_id" in row and "storage_type" not in row
     return next(flat, "supervisions" if supervises else None)
-
-
-def holds_objects(path: Path) -> bool:
-    return suffix(path) in records.SUFFIXES or records.looks_like_json(text.head(path))
 
 
 def table(path: Path, kind: str | None) -> Rows:

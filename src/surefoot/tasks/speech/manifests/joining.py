@@ -3,11 +3,12 @@
 import json
 import sqlite3
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from surefoot.errors import BadExample, InputError
+from surefoot.data import scratch
+from surefoot.errors import BadExample
 
 
 class Index:
@@ -30,14 +31,9 @@ class Index:
 
 @contextmanager
 def indexed(path: Path, rows: Iterable[tuple[str, object]]) -> Iterator[Index]:
-    try:
-        # With no name, it is a temporary file that goes when it is closed or the process dies.
-        with closing(sqlite3.connect("", check_same_thread=False)) as database:
-            database.execute("CREATE TABLE rows (name TEXT, value TEXT)")
-            encoded = ((json.dumps(name), json.dumps(value)) for name, value in rows)
-            database.executemany("INSERT INTO rows VALUES (?, ?)", encoded)
-            database.execute("CREATE INDEX names ON rows (name)")
-            yield Index(database, path)
-    except sqlite3.OperationalError as error:
-        message = f"Cannot index {path} ({error}). Set TMPDIR to a folder with room for a copy."
-        raise InputError(message) from error
+    with scratch.database(f"index {path}") as database:
+        database.execute("CREATE TABLE rows (name TEXT, value TEXT)")
+        encoded = ((json.dumps(name), json.dumps(value)) for name, value in rows)
+        database.executemany("INSERT INTO rows VALUES (?, ?)", encoded)
+        database.execute("CREATE INDEX names ON rows (name)")
+        yield Index(database, path)

@@ -10,6 +10,7 @@ from surefoot.data.records import Record, Rows
 from surefoot.errors import BadExample
 from surefoot.tasks.speech.manifests import fields
 from surefoot.tasks.speech.manifests.joining import Index, indexed
+from surefoot.tasks.speech.segments import channel_in, number_in, segment
 
 _NAMES = "text", "segments", "wav.scp"
 
@@ -54,9 +55,9 @@ def utterance(row: Record, places: fields.Places) -> Record:
         raise fields.unsupported(f"{row['wav.scp']} is inside a Kaldi archive. {way_out}")
     else:
         clip = places.file(fields.path_in(row, "wav.scp"))
-    start, end = fields.number_in(row, "start") or 0, fields.number_in(row, "end")
-    clip = fields.segment(clip, start, None if end is None or end == -1 else max(0, end - start))
-    return fields.utterance(row["id"], row, "text", clip._replace(channel=fields.channel_in(row)))
+    start, end = number_in(row, "start") or 0, number_in(row, "end")
+    clip = segment(clip, start, None if end is None or end == -1 else max(0, end - start))
+    return fields.utterance(row["id"], row, "text", clip._replace(channel=channel_in(row)))
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str, str]]:

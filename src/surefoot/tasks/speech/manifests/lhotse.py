@@ -11,6 +11,7 @@ from surefoot.errors import BadExample
 from surefoot.tasks.speech.audio import ARCHIVES, FILE_EACH, OVERSHOOT, Clip
 from surefoot.tasks.speech.manifests import fields
 from surefoot.tasks.speech.manifests.joining import indexed
+from surefoot.tasks.speech.segments import number_in, segment
 
 _FILTERBANKS = "fbank", "kaldi-fbank", "kaldifeat-fbank"
 
@@ -72,19 +73,19 @@ def _clip(supervision: Record, cut: Record, places: fields.Places, features: boo
     start, duration = _times(supervision, cut)
     stored = cut.get("features")
     if stored and features and _usable(stored):
-        return fields.segment(_stored(stored, places), start, duration)
+        return segment(_stored(stored, places), start, duration)
     if not cut.get("recording"):
         raise _no_recording(stored)
     channels = supervision.get("channel", cut.get("channel"))
     clip = _recorded(cut["recording"], channels, places)
-    return fields.segment(clip, start * clip.speed, duration and duration * clip.speed)
+    return segment(clip, start * clip.speed, duration and duration * clip.speed)
 
 
 def _times(supervision: Record, cut: Record) -> tuple[float, float | None]:
     """Within the recording."""
-    offset, whole = fields.number_in(cut, "start") or 0, fields.number_in(cut, "duration")
-    start = fields.number_in(supervision, "start") or 0
-    if (duration := fields.number_in(supervision, "duration")) is None:
+    offset, whole = number_in(cut, "start") or 0, number_in(cut, "duration")
+    start = number_in(supervision, "start") or 0
+    if (duration := number_in(supervision, "duration")) is None:
         return offset, whole
     if whole is None:
         return start, duration
@@ -155,7 +156,7 @@ def _recorded(recording: Record, channels: Any, places: fields.Places) -> Clip:
 def _transformed(clip: Clip, name: str, arguments: Record) -> Clip:
     if name == "Resample":  # all audio is resampled to the model's rate
         return clip
-    factor = fields.number_in(arguments, "factor") or 0
+    factor = number_in(arguments, "factor") or 0
     if name == "Speed" and 0.1 <= factor <= 10:
         return clip._replace(speed=clip.speed * factor)
     if name == "Volume":

@@ -2,11 +2,11 @@
 
 from surefoot.data.records import Record
 from surefoot.tasks.speech.manifests import fields
+from surefoot.tasks.speech.segments import part_in
 
 COLUMNS = "audio", "text", "id", "start", "duration", "channel"
 
 
 def utterance(row: Record, places: fields.Places) -> Record:
-    clip = places.file(fields.path_in(row, "audio"))._replace(channel=fields.channel_in(row))
-    clip = fields.segment(clip, fields.number_in(row, "start"), fields.number_in(row, "duration"))
+    clip = part_in(row, places.file(fields.path_in(row, "audio")))
     return fields.utterance(row.get("id"), row, "text", clip)

@@ -1,0 +1,18 @@
+"""A database on the disk, for what may not fit in memory."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+from surefoot.errors import InputError
+
+
+@contextmanager
+def database(purpose: str) -> Iterator[sqlite3.Connection]:
+    try:
+        # With no name, it is a temporary file that goes when it is closed or the process dies.
+        with closing(sqlite3.connect("", check_same_thread=False)) as connection:
+            yield connection
+    except sqlite3.OperationalError as error:
+        message = f"Cannot {purpose} ({error}). Set TMPDIR to a folder with room for a copy."
+        raise InputError(message) from error
