@@ -3,7 +3,10 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-cuda lint
+# Tests start hundreds of processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-slow test-cuda lint
 
 demo: $(VENV)/.core
 	$(BIN)/surefoot demo demo
@@ -11,7 +14,10 @@ demo: $(VENV)/.core
 	$(BIN)/surefoot predict demo/run demo/new.txt
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -m "not cuda" -n 2 --dist loadfile
+	$(BIN)/pytest -m "not cuda and not slow" -n 2 --dist loadfile
+
+test-slow: $(VENV)/.dev
+	$(BIN)/pytest -m "not cuda and slow" -n 2 --dist loadfile
 
 test-cuda: $(VENV)/.dev
 	$(BIN)/pytest -m cuda

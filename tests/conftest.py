@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from hypothesis.internal.conjecture import providers
 
 import hosts
 import saving
@@ -17,6 +18,8 @@ from surefoot.tasks.seq2seq.sentences import pairs
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# It also draws on the constants of whatever modules are loaded, which the order of tests decides.
+providers._get_local_constants = lambda: providers._local_constants
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -9,6 +9,8 @@ from helpers import ROOT, cli, events, flags
 from surefoot.report.page.digest import Digest
 from viewing import board
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_ddp_loop_names_its_unalignable_utterance_and_learns(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]

@@ -135,4 +135,4 @@ class Machine(RuleBasedStateMachine):
 
 
 TestStore = Machine.TestCase
-TestStore.settings = settings(max_examples=int(os.getenv("N", 25)), stateful_step_count=25)
+TestStore.settings = settings(max_examples=25, stateful_step_count=25)

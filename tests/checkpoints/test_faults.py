@@ -24,12 +24,14 @@ def script(code, *arguments, **options):
     )
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_file_system_step_loses_only_the_save_under_way(tmp_path):
     found = saving.trial("every_step", tmp_path, 8)
     assert found["kills"] > 80
     assert (found["most_saves_lost"], found["bytes_over_budget"]) == (1, 0)
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments_lose_only_the_save_under_way(tmp_path):
     found = saving.trial("at_random", tmp_path, 10)
     assert found["most_saves_lost"] <= 1
@@ -44,6 +46,7 @@ def test_a_full_disk_frees_what_it_may_and_training_goes_on(tmp_path, small_disk
     assert any(name[-1].isdigit() for name in found["seen"]["20"])
 
 
+@pytest.mark.slow
 def test_a_full_disk_does_not_take_the_only_whole_checkpoint(tmp_path, small_disk):
     assert saving.trial("full_and_damaged", tmp_path / "disk", before=small_disk("2m")) == [2]
 
@@ -111,6 +114,7 @@ def test_a_live_run_keeps_others_out_and_a_dead_one_does_not_though_its_child_li
         assert saving.train(tmp_path, 2, 4)[0] == 0
 
 
+@pytest.mark.slow
 def test_a_pending_save_ends_at_exit_and_holds_the_state_as_it_was(tmp_path):
     code = """
 store, state = surefoot.Checkpoints(sys.argv[1]), {"x": torch.ones(20_000_000)}
@@ -122,6 +126,7 @@ state["x"].zero_()
     assert Store(tmp_path).load(5, "state")["x"].min() == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", ["setting", "address space"])
 def test_without_memory_for_a_copy_it_saves_directly(tmp_path, limit):
     code = """
@@ -140,6 +145,7 @@ print(os.path.exists(sys.argv[1] + "/step-00000001"), machine.peak_memory() - be
     assert script(code, tmp_path, limit, stdout=subprocess.PIPE).communicate()[0] == "True True\n"
 
 
+@pytest.mark.slow
 def test_a_failed_save_is_reported_and_the_last_one_raises(tmp_path):
     code = """
 import resource
@@ -193,6 +199,7 @@ with surefoot.Checkpoints(sys.argv[1], keep_last=1) as store:
     assert (said.count("could not be removed"), Store(tmp_path).steps()) == (1, [4])
 
 
+@pytest.mark.slow
 def test_the_ranks_of_a_ddp_model_load_the_same_checkpoint(tmp_path):
     code = """
 rank, folder = int(sys.argv[2]), sys.argv[1]

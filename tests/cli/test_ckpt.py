@@ -194,6 +194,7 @@ def test_the_commands_do_not_import_torch(tmp_path):
     assert subprocess.run(command, capture_output=True, text=True).stderr == ""
 
 
+@pytest.mark.slow
 def test_a_run_of_surefoot_resumes_from_a_moved_backup(line, tmp_path):
     settings = ["--workers", 1, "--set", "checkpoints.every=5", "--set", "checkpoints.keep_last=4"]
     cli(*line, *settings, "--set", "train.steps=20")

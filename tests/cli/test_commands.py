@@ -42,6 +42,7 @@ def test_a_terminal_gets_a_live_bar(line):
     assert all(part.encode() in shown for part in ("━", "examples/s", "\x1b[?25h"))
 
 
+@pytest.mark.slow
 def test_eval_and_predict_agree_with_seqeval(trained, corpus, tmp_path):
     rows = [{"tokens": r["tokens"], "tags": r["tags"]} for r in read(corpus / "dev.jsonl")[0]]
     file = write_jsonl(tmp_path / "dev.jsonl", rows)
@@ -77,6 +78,7 @@ def test_a_bad_input_keeps_its_place_and_costs_no_other(trained):
     assert "<stdin>:3: " in done.stderr
 
 
+@pytest.mark.slow
 def test_unlabelled_corpus_files_are_predicted_on_their_own_tokens_and_text(trained, tmp_path):
     tokens = ["12", "Elm", "Road", ",", "Boston"]
     doc = Doc(Vocab(), tokens, [True, True, False, True, False])
@@ -95,6 +97,7 @@ def test_predict_answers_a_pipe_line_by_line(trained):
             assert json.loads(process.stdout.readline())["text"] == text
 
 
+@pytest.mark.slow
 def test_check_lists_every_problem_with_its_file_and_line(tmp_path):
     good = address_rows(200)
     bad = [
@@ -160,6 +163,7 @@ def test_a_damaged_model_is_bad_input(trained, tmp_path, name):
         surefoot.load(folder)
 
 
+@pytest.mark.slow
 def test_the_worked_example_and_that_a_model_never_imports_code_unasked(tmp_path, monkeypatch):
     file, run = write_jsonl(tmp_path / "fields.jsonl", sample_rows(2000)), tmp_path / "run"
     task = ["--task", "field_kinds:FieldKinds"]
@@ -187,6 +191,7 @@ def test_a_script_needs_no_main_guard_and_its_process_no_torch(corpus, tmp_path)
     assert (tmp_path / "runs/tagging/model/model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_a_real_corpus_trains_and_raw_addresses_are_cut_as_its_tokens_are(real_data, tmp_path):
     cli("train", "--train", real_data / "ner/usaddress/train.jsonl.gz", "--out", tmp_path)
     spans = surefoot.load(tmp_path).predict("123 N. Main St., Chicago, IL 60601")["spans"]

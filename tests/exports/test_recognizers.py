@@ -57,6 +57,7 @@ def both(tmp_path_factory):
     return model, model.with_name("out")
 
 
+@pytest.mark.slow
 def test_zipformer_transcribes_the_same_without_torch(both, inputs, consume):
     model, out = both
     expected = surefoot.load(model).predict(inputs)
@@ -94,6 +95,7 @@ def test_a_transducer_is_refused(tmp_path):
     assert list(tmp_path.iterdir()) == [model]
 
 
+@pytest.mark.slow
 def test_wav2vec2_transcribes_and_scores_the_same(inputs, recordings, consume, tmp_path):
     model, out = speaking.wav2vec2(tmp_path / "model"), tmp_path / "out"
     surefoot.export(model, out, format="onnx")

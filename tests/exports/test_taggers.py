@@ -76,6 +76,7 @@ def test_decoding_without_numba_is_that_with_it():
     assert decoding.by_rows(*arguments).tolist() == decoding.best_path(*arguments).tolist()
 
 
+@pytest.mark.slow
 def test_eval_and_predict_run_the_exported_graph(trained, onnx, pipeline, corpus):
     ours, theirs = (cli("eval", one, corpus / "dev.jsonl", "--json") for one in (trained, onnx))
     ours, theirs = json.loads(ours.stdout), json.loads(theirs.stdout)
@@ -103,7 +104,7 @@ def test_pip_installs_the_wheel(onnx, tmp_path):
 def test_a_newer_or_broken_export_is_refused(onnx, trained, tmp_path):
     with pytest.raises(surefoot.InputError, match="holds no ONNX export"):
         runtime.load(trained / "model")
-    with pytest.raises(surefoot.InputError, match="Export the run that it came from"):
+    with pytest.raises(surefoot.InputError, match="Name the run that it came from"):
         surefoot.export(onnx, tmp_path / "again")
     copy = shutil.copytree(onnx, tmp_path / "copy")
     (copy / "model.onnx").write_bytes(b"cut")

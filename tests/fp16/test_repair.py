@@ -24,6 +24,7 @@ def subject(sentences):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "plant"),
     [("t5", "after"), *((k, p) for k in ("t5-v1.1", "mt5") for p in ("after", "before"))],
@@ -49,6 +50,7 @@ def test_a_repaired_t5_is_the_same_in_fp32_and_close_in_real_fp16(subject, tmp_p
     assert restored.config.layer_norm_epsilon == 1e-6
 
 
+@pytest.mark.slow
 def test_a_second_repair_changes_nothing(subject, tmp_path):
     repairing.repair(
         subject(translation.pretrained(tmp_path / "a", "mt5", "after")), tmp_path / "b"
@@ -67,6 +69,7 @@ def test_attention_scores_are_refused_by_name(subject, tmp_path, kind):
     assert [path.name for path in tmp_path.iterdir()] == ["old"]
 
 
+@pytest.mark.slow
 def test_the_audit_names_where_large_values_begin(tmp_path):
     folder = translation.pretrained(tmp_path, "t5-v1.1", "after")
     result = json.loads(cli("fp16", "audit", folder, "--json").stdout)
@@ -75,6 +78,7 @@ def test_the_audit_names_where_large_values_begin(tmp_path):
     assert rooms == sorted(rooms) and rooms[0] == pytest.approx(65504 / result["peak"])
 
 
+@pytest.mark.slow
 def test_another_architecture_is_told_what_to_keep_in_fp32(tmp_path):
     model = stock(translation.pretrained(tmp_path, "bart"))
     model.model.encoder.layers[0].fc2.weight.data *= 1e7

@@ -14,6 +14,7 @@ from loops import Loop, assert_same, batches, data, distance, gradient, network,
 from surefoot.guard.examples import Examples
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD])
 @pytest.mark.parametrize("size", [2, 32])
@@ -101,6 +102,7 @@ def test_the_state_is_json_and_the_model_stays_plain():
     assert pickle.loads(pickle.dumps(loop.model))(data(2)[0]).dtype == torch.float32
 
 
+@pytest.mark.slow
 def test_the_worked_example(capsys, caplog):
     guarded_loop.main()
     loss, left_out = re.fullmatch(

@@ -35,6 +35,7 @@ print(outcome.applied, outcome.excluded, [entry["code"] for entry in said])
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
 def test_the_gaps_that_a_failed_pass_leaves_do_not_starve_a_large_gradient():
     done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)

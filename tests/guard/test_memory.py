@@ -35,6 +35,7 @@ def test_a_failed_allocation_changes_nothing_but_the_cut_which_grows_back(backwa
     assert hungry.largest == 32
 
 
+@pytest.mark.slow
 def test_a_lasting_limit_is_tried_less_and_less_often():
     loop, _ = pair(Hungry(100))
     with address_space(2000):

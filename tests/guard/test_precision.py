@@ -67,6 +67,7 @@ def test_a_forward_overflow_is_named_measured_cured_and_remembered():
     assert not overflows(resumed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "first", "cure"),
     [

@@ -26,6 +26,7 @@ def on_both(crew, function, *arguments):
     return [message.body for message in sorted(messages, key=lambda message: message.member)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "codes", "weight", "tolerance"),
     [

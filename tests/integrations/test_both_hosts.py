@@ -102,6 +102,7 @@ def test_a_row_of_a_stream_is_named_by_its_place(job):
     assert (len(ours.gradients), ours.trainer.bad_examples) == (3, {})
 
 
+@pytest.mark.slow
 def test_an_overflow_is_repaired_for_training_and_evaluation(job):
     ours = job(rows(64), overflowing(), precision="fp16").run()
     exact = job(rows(64), overflowing(), guarded=False).run()
@@ -110,6 +111,7 @@ def test_an_overflow_is_repaired_for_training_and_evaluation(job):
     assert ours.dev_loss() == pytest.approx(exact.dev_loss(), rel=0.01)
 
 
+@pytest.mark.slow
 @linux
 @pytest.mark.parametrize("backward", [False, True])
 def test_a_failed_allocation_changes_neither_the_gradients_nor_the_logs(job, backward):
@@ -167,6 +169,7 @@ def test_weights_that_an_update_has_spoiled_are_neither_saved_nor_returned(job, 
         assert job(rows(64)).run(resume=step).codes() == []
 
 
+@pytest.mark.slow
 def test_a_resume_keeps_what_the_guard_had_learned(job):
     def run(resume=None):
         data = rows(32, bad=[3])
@@ -249,6 +252,7 @@ def on_both(tmp_path_factory):
         yield call
 
 
+@pytest.mark.slow
 @linux
 @pytest.mark.parametrize(
     ("fault", "codes"),

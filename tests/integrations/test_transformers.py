@@ -75,6 +75,7 @@ def with_own_loss(kind):
     return Own
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["t5", "causal", "smoothed", "function", "subclass", "recomputed"])
 def test_any_accumulation_gives_the_stock_gradient_of_the_whole_batch(tmp_path, loss):
     settings = {
@@ -139,6 +140,7 @@ def test_a_resume_within_an_epoch_still_names_rows_and_remembers_earlier_ones(tm
     assert torch.equal(weights(resumed.model), weights(whole.model))
 
 
+@pytest.mark.slow
 def test_generation_runs_with_the_repair(tmp_path):
     model = t5()
     model.encoder.block[0].layer[1].DenseReluDense.wo.weight.data[0] = 3e4

@@ -202,6 +202,7 @@ def test_what_is_no_log_is_refused(tmp_path):
             diagnose(path)
 
 
+@pytest.mark.slow
 def test_surefoots_own_run_when_it_goes_on_is_killed_and_has_cured_faults(line, tmp_path):
     run, slow = tmp_path / "run", flags({"options.pause": 0.05, "train.steps": 10**6})
     process = start(*line, *slow)

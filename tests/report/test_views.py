@@ -36,6 +36,7 @@ def troubled(tmp_path_factory):
     return folder / "run"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [1200, 400])
 def test_a_browser_shows_what_happened_and_the_users_text_as_text(troubled, tmp_path, width):
     seen = browse(troubled / "report.html", tmp_path, width)
@@ -76,6 +77,7 @@ def test_tensorboard_hides_steps_that_are_taken_again_and_shows_nan(tmp_path):
     assert str(board(tmp_path).scalars["train/loss"]) == "[(1, 1.0), (2, nan)]"
 
 
+@pytest.mark.slow
 def test_a_report_on_demand_tells_a_live_run_from_a_killed_one(line, tmp_path):
     run = tmp_path / "run"
     process = start(*line, *flags({"train.steps": 10**6, "options.pause": 0.01}))
@@ -95,6 +97,7 @@ def test_a_run_that_fails_has_a_report_with_the_reason(line, tmp_path):
     assert "The run failed" in text and "a lacks b" in text
 
 
+@pytest.mark.slow
 def test_no_view_ends_a_run_or_changes_its_weights(line, tmp_path, monkeypatch):
     def train(name, task, **settings):
         data = {"train": tmp_path / "train.jsonl", "dev": tmp_path / "dev.jsonl"}
@@ -115,6 +118,7 @@ def test_no_view_ends_a_run_or_changes_its_weights(line, tmp_path, monkeypatch):
     assert "KeyError('none')" in failed["message"] and events(tmp_path / "shy", "headroom")
 
 
+@pytest.mark.slow
 def test_a_long_run_gives_a_small_page_in_little_memory(troubled, tmp_path):
     run = shutil.copytree(troubled, tmp_path / "run")
     first, like = events(run, "start")[0], events(run, "progress")[0]

@@ -108,6 +108,7 @@ def test_an_overflow_is_refused_by_name_and_small_values_are_noted(tmp_path):
     assert "tiny (50%)" in result["notes"][0]
 
 
+@pytest.mark.slow
 def test_a_run_gives_model_folders_that_can_be_scored(trained, corpus, tmp_path):
     cli("ckpt", "average", trained, "--last", 2, "--out", tmp_path / "mean")
     cli("ckpt", "convert", tmp_path / "mean", "--dtype", "fp16", "--out", tmp_path / "half")

@@ -37,6 +37,7 @@ def last_weights(run):
     return store.load(store.steps()[-1], "model")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 2])
 def test_many_faults_at_once_are_named_cured_and_remembered(train, run, tmp_path, workers):
     rows = faulty.rows(3200, loss=[7, 450], gradient=[300], shy=[900], spike=[1500])
@@ -83,6 +84,7 @@ def test_many_faults_at_once_are_named_cured_and_remembered(train, run, tmp_path
         assert (replayed["first"]["module"], replayed["passes_in_fp32"]) == ("1", True)
 
 
+@pytest.mark.slow
 def test_a_bad_row_in_a_held_out_slice_is_named_by_its_own_file(tmp_path, run):
     file = write_jsonl(tmp_path / "a.jsonl", faulty.rows(400, loss=range(0, 400, 12)))
     settings = {"guard.max_bad_fraction": 0.3, "train.epochs": 1}
@@ -92,6 +94,7 @@ def test_a_bad_row_in_a_held_out_slice_is_named_by_its_own_file(tmp_path, run):
     assert {(p["split"], p["file"]) for p in found} == {("train", str(file)), ("dev", str(file))}
 
 
+@pytest.mark.slow
 @linux
 def test_a_memory_limit_holds_and_changes_no_weight(train, run, tmp_path):
     settings = {"optim.name": "sgd", "train.steps": 4, "train.eval_every": 4}
@@ -112,6 +115,7 @@ def test_a_limit_that_nothing_could_meet_is_refused(train, run):
     assert not run.exists()
 
 
+@pytest.mark.slow
 def test_a_worker_killed_from_outside_costs_no_bit(train, run, tmp_path):
     settings = {"train.steps": 40, "checkpoints.every": 10, "model.dropout": 0.2}
     unbroken = train(settings, workers=2, out=tmp_path / "unbroken")
@@ -127,11 +131,13 @@ def test_a_worker_killed_for_its_size_goes_on_in_smaller_micro_batches(train, ru
     assert [e["micro_batch"] for e in events(run, "incident")] == [32, 16]
 
 
+@pytest.mark.slow
 def test_a_worker_that_keeps_crashing_is_given_up_on(train):
     said = train({"options.event": "SIGSEGV"}, status=3)["error"]
     assert "SIGSEGV, 3 times" in said and "Nothing points to memory" in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 2])
 def test_giving_up_leaves_a_diagnosis_a_good_checkpoint_and_the_batch(train, run, workers):
     settings = {"options.event": "nan-weights", "options.at": 30, "guard.max_rollbacks": 1}
@@ -147,6 +153,7 @@ def test_giving_up_leaves_a_diagnosis_a_good_checkpoint_and_the_batch(train, run
         assert "These were" in cli("replay", run, 999, status=2).stderr
 
 
+@pytest.mark.slow
 def test_data_that_is_wrong_as_a_whole_is_named_and_can_be_replayed(train, run):
     said = train({}, faulty.rows(640, gradient=range(0, 640, 3)), status=3)["error"]
     assert "More than 5% of the examples fail" in said and ".jsonl:" in said
@@ -155,18 +162,21 @@ def test_data_that_is_wrong_as_a_whole_is_named_and_can_be_replayed(train, run):
     assert {int(one["id"][1:]) % 3 for one in replayed["bad_examples"]} == {0}
 
 
+@pytest.mark.slow
 def test_a_rate_far_above_the_tasks_own_falls_back_to_it(train, run):
     summary = train({"optim.lr": 1000, "train.steps": 300})
     assert "optim.lr at the task's default of 0.01" in str(events(run, "incident"))
     assert summary["dev"]["loss"] < 0.2 and not summary["excluded"]
 
 
+@pytest.mark.slow
 def test_check_shows_the_overflow_that_a_gpu_would_hit(train, run):
     verdict = train({"precision.dtype": "fp16", "options.gain": 1e5}, verb="check")
     assert verdict["ok"] and not run.exists()
     assert any("the output of 1 is not finite in fp16" in note for note in verdict["notes"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "status", "said"), [("bug", 1, "a mistake in the task"), ("own", 2, "a lacks b")]
 )

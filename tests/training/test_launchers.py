@@ -13,6 +13,8 @@ from cluster import said, strike, strike_at_home
 from helpers import cli, events, flags, write_jsonl
 from surefoot.checkpoints.store import Store
 
+pytestmark = pytest.mark.slow
+
 SGD = flags({"optim.name": "sgd", "train.steps": 20})
 SLOW = flags({"options.pause": 0.02, "train.steps": 100, "checkpoints.every": 10})
 

@@ -14,6 +14,7 @@ def last_weights(run):
     return store.load(store.steps()[-1], "model")
 
 
+@pytest.mark.slow
 def test_any_cut_of_the_batch_gives_the_same_weights(corpus, tmp_path):
     """Dense and sparse, clipped, with a third worker whose share is sometimes empty."""
     settings = {"optim.name": "sgd", "optim.lr": 0.5, "model.dropout": 0, "optim.clip_norm": 0.5}
@@ -47,6 +48,7 @@ def test_epochs_count_documents_not_windows(tmp_path):
     assert summary["steps"] >= 8000 / 128
 
 
+@pytest.mark.slow
 def test_patience_stops_the_run_and_the_best_model_is_kept(line, tmp_path):
     """Dev has the opposite slope, so training makes it worse."""
     write_jsonl(tmp_path / "dev.jsonl", toy.rows(33, slope=-2))
@@ -61,6 +63,7 @@ def test_patience_stops_the_run_and_the_best_model_is_kept(line, tmp_path):
     assert Store(run / "checkpoints").steps() == [best["step"], summary["steps"]]
 
 
+@pytest.mark.slow
 def test_a_budget_in_minutes_ends_with_the_rate_decayed(line, tmp_path):
     settings = {"train.minutes": 0.03, "options.pause": 0.005, "checkpoints.every": "0.5s"}
     summary = json.loads(cli(*line, *flags(settings), "--workers", 2, "--json").stdout)
@@ -69,6 +72,7 @@ def test_a_budget_in_minutes_ends_with_the_rate_decayed(line, tmp_path):
     assert rates[-1] < max(rates) / 2
 
 
+@pytest.mark.slow
 def test_a_large_dev_set_is_sampled_until_the_end(corpus, tmp_path):
     dev = write_jsonl(tmp_path / "dev.jsonl", address_rows(3000, "dev"))
     command = ["train", "--train", corpus / "train.jsonl", "--dev", dev, "--out", tmp_path / "run"]

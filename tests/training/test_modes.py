@@ -12,6 +12,8 @@ from cluster import said, signal_all, strike, strike_at_home
 from helpers import cli, events, flags, read_jsonl, write_jsonl
 from surefoot.checkpoints.store import Store
 
+pytestmark = pytest.mark.slow
+
 SLOW = flags({"options.pause": 0.05, "train.steps": 300, "checkpoints.every": 10})
 
 

@@ -19,6 +19,7 @@ def summary_of(run):
     return json.loads((run / "summary.json").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 2])
 def test_kills_at_random_moments_change_no_bit(corpus, tmp_path, workers):
     command = ["train", "--train", corpus / "train.jsonl", "--dev", corpus / "dev.jsonl"]
@@ -50,6 +51,7 @@ def is_alive(process):
         return False
 
 
+@pytest.mark.slow
 def test_signals_save_and_stop_in_training_and_in_evaluation(line, tmp_path):
     settings = {"train.steps": 60, "train.eval_every": 30, "options.pause": 0.03}
     command = [*line, "--workers", 2, *flags(settings | {"options.eval_pause": 0.3})]
@@ -81,6 +83,7 @@ def test_signals_save_and_stop_in_training_and_in_evaluation(line, tmp_path):
     assert [e["step"] for e in events(run, "evaluation")] == [30, 60]
 
 
+@pytest.mark.slow
 def test_a_second_run_is_kept_out_of_the_folder(line, tmp_path):
     with start(*line, *flags({"train.steps": 10**6, "options.pause": 0.01})) as first:
         wait_until(lambda: events(tmp_path / "run", "start"), first)
@@ -106,6 +109,7 @@ def test_a_finished_run_is_left_as_it_is(run):
     assert snapshot(run) == before
 
 
+@pytest.mark.slow
 def test_more_steps_continue_with_a_new_warm_up(run):
     summary = again(run, settings={"train.steps": 400, "train.eval_every": 2}, workers=1)
     rates = {e["step"]: e["lr"] for e in events(run, "progress")}
@@ -163,6 +167,7 @@ def test_a_damaged_checkpoint_is_kept_and_its_steps_are_trained_again(run):
     assert (run / "checkpoints/step-00000200.damaged/model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_a_cache_that_is_damaged_under_the_run_is_read_again(line, tmp_path):
     command = [*line, "--set", f"data.cache_dir={tmp_path / 'cache'}", "--json"]
     first = json.loads(cli(*command).stdout)
@@ -191,6 +196,7 @@ def test_a_deleted_model_is_written_again_from_its_checkpoint(run):
     assert snapshot(run / "model") == before
 
 
+@pytest.mark.slow
 def test_a_model_newer_than_the_checkpoint_is_kept_until_it_is_beaten(line, tmp_path):
     run, command = tmp_path / "run", [*line, "--set", "train.eval_every=10", "--json"]
     first = json.loads(
@@ -205,6 +211,7 @@ def test_a_model_newer_than_the_checkpoint_is_kept_until_it_is_beaten(line, tmp_
     assert snapshot(run / "model") == before
 
 
+@pytest.mark.slow
 def test_raising_steps_passes_default_epochs_and_names_epochs_that_were_set(line, tmp_path):
     assert json.loads(cli(*line, "--json").stdout)["steps"] == 200
     command = ["train", tmp_path / "run/config.yaml", "--set", "options.pause=0", "--json"]
@@ -213,6 +220,7 @@ def test_raising_steps_passes_default_epochs_and_names_epochs_that_were_set(line
     assert "train.epochs is already spent" in blocked.stderr
 
 
+@pytest.mark.slow
 def test_a_position_from_another_layout_is_not_trusted(run):
     store = Store(run / "checkpoints")
     parts = {name: store.load(200, name) for name in store.at(200).parts}
@@ -223,6 +231,7 @@ def test_a_position_from_another_layout_is_not_trusted(run):
     assert (summary["steps"], summary["incidents"]) == (203, {"batches-changed": 1})
 
 
+@pytest.mark.slow
 def test_a_run_and_its_dev_file_may_lie_in_the_training_folder(line, tmp_path):
     command = ["train", "--task", "toy:Line", "--train", ".", "--dev", "dev.jsonl", "--json"]
     for steps in 5, 20:
@@ -231,6 +240,7 @@ def test_a_run_and_its_dev_file_may_lie_in_the_training_folder(line, tmp_path):
     assert [e["examples"] for e in events(tmp_path / "runs/toy", "start")] == [200, 200]
 
 
+@pytest.mark.slow
 def test_a_save_that_the_disk_refuses_is_no_bug_and_loses_nothing(run):
     def limit_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (5_000_000, 5_000_000))

@@ -35,6 +35,7 @@ def logits(folder):
     return {token: found[:, row] for token, row in cutter.get_vocab().items()}, tied
 
 
+@pytest.mark.slow
 def test_a_merged_run_keeps_rows_and_moments_and_resumes(run, tmp_path):
     terms, out = write_jsonl(tmp_path / "terms.txt", [*TERMS, "Garten"]), tmp_path / "new"
     done = cli("ckpt", "update-vocab", run, "--vocab", terms, "--out", out, "--json")
@@ -59,6 +60,7 @@ def test_a_merged_run_keeps_rows_and_moments_and_resumes(run, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_added_terms_are_produced_after_fine_tuning(run, tmp_path):
     terms, out = write_jsonl(tmp_path / "terms.txt", TERMS), tmp_path / "new"
     revocabulary.update(run / "model", terms, "merge", out, None)
@@ -96,6 +98,7 @@ def test_shared_tokens_keep_their_logits_and_ties_stay_as_they_were(tmp_path, ki
     torch.testing.assert_close({t: after[t] for t in shared}, {t: before[t] for t in shared})
 
 
+@pytest.mark.slow
 def test_a_replaced_vocabulary_resumes_under_adafactor_with_no_best_model_yet(sentences, tmp_path):
     given = {"task": "seq2seq", "train": sentences / "train.jsonl", "quiet": True}
     given |= {"model": translation.pretrained(tmp_path / "t5", "t5-v1.1")}

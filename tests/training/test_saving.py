@@ -15,6 +15,7 @@ from surefoot.quantities import as_bytes
 from surefoot.training.averaging import Average
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("workers", "relief"), [(2, "at-the-end"), (1, "never"), (1, "after-a-restart")]
 )
@@ -33,6 +34,7 @@ def test_a_full_disk_costs_no_checkpoint_no_log_and_no_bit(tmp_path, small_disk,
         assert incident in found["codes"]
 
 
+@pytest.mark.slow
 def test_a_disk_that_is_too_small_is_refused_before_training(line, tmp_path, small_disk):
     arguments = [*line, "--task", "saving:Watched", "--out", tmp_path / "disk/run"]
     command = [*small_disk("1m"), sys.executable, "-m", "surefoot", *arguments]
@@ -40,6 +42,7 @@ def test_a_disk_that_is_too_small_is_refused_before_training(line, tmp_path, sma
     assert (done.returncode, "has room for 1.05 MB" in done.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_the_least_budget_is_named_and_holds_at_every_moment(line, tmp_path):
     run = tmp_path / "run"
     settings = {"train.steps": 60, "checkpoints.every": 4, "options.run": run}
@@ -54,6 +57,7 @@ def test_the_least_budget_is_named_and_holds_at_every_moment(line, tmp_path):
     assert {*range(4, 61, 4)} <= {entry["step"] for entry in events(run, "checkpoint")}
 
 
+@pytest.mark.slow
 def test_the_best_few_are_kept_though_they_set_no_record(line, tmp_path):
     write_jsonl(tmp_path / "dev.jsonl", toy.rows(33, slope=0.5))
     settings = {"train.steps": 60, "train.eval_every": 2, "optim.lr": 0.01}
@@ -64,6 +68,7 @@ def test_the_best_few_are_kept_though_they_set_no_record(line, tmp_path):
     assert Store(tmp_path / "run/checkpoints").steps() == sorted({*best, 60})
 
 
+@pytest.mark.slow
 def test_the_running_average_is_what_is_scored_and_kept(line, tmp_path):
     run, settings = tmp_path / "run", {"train.steps": 12, "train.eval_every": 12}
     settings |= {"train.average": 0.8, "checkpoints.every": 1, "checkpoints.keep_last": 12}

@@ -66,6 +66,7 @@ def test_eden_follows_its_formula(step, epochs, factor):
     assert found == pytest.approx(factor, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_any_task_can_train_with_both_and_gets_their_rate(corpus, tmp_path):
     settings = {"optim.name": "scaled-adam", "optim.schedule": "eden", "train.steps": 200}
     settings["optim.eden_epochs"] = 1000

@@ -31,6 +31,7 @@ def first_f1(run):
     return json.loads((run / "summary.json").read_text())["dev"]["f1"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", ["", "checkpoints/step-00000200"])
 def test_a_tagger_gains_labels_and_keeps_what_it_learned(trained, corpus, tmp_path, part):
     """At a rate near zero, so that only the carrying over is tested. The table grows too."""
@@ -44,6 +45,7 @@ def test_a_tagger_gains_labels_and_keeps_what_it_learned(trained, corpus, tmp_pa
     assert f1(run, corpus / "dev.jsonl") > first_f1(trained) - 0.5 > 90
 
 
+@pytest.mark.slow
 def test_replay_learns_a_new_domain_and_resumes_without_the_first_run(trained, corpus, tmp_path):
     first, run = shutil.copytree(trained, tmp_path / "first"), tmp_path / "run"
     new, dev = (write_jsonl(tmp_path / f"{n}.jsonl", orders(n, n)) for n in (2000, 100))

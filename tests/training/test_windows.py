@@ -18,6 +18,7 @@ from surefoot.training.step import Learner
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's resource limits")
 
 
+@pytest.mark.slow
 def test_it_is_trained_on_and_scored_in_windows(tmp_path):
     lengths = [6, 100, 8]
     rows = [{"tokens": ["a", "B"] * (n // 2), "tags": ["O", "B-X"] * (n // 2)} for n in lengths]

@@ -18,7 +18,7 @@ from surefoot.foreign.tf_table import is_table
 _LATEST, _BEST, _BEST_SERIES = "checkpoint", "best_dev_checkpoint", "best_dev-"
 _PART = re.compile(r"(.+)\.(index|meta|data-\d{5}-of-\d{5})(\.tempstate\d+)?")
 _DRAFT = re.compile(r"(.+)_temp(_[0-9a-f]{32})?")
-_STEP = re.compile(r"(.*[-_])(\d+)(\.ckpt)?")
+_STEP = re.compile(r"(.*[-_])(\d{1,255})(\.ckpt)?")
 _UNFINISHED = "its save did not finish"
 _PURPOSES = {  # in the order of deletion: without its index, nothing takes it for a checkpoint
     "index": "where each variable is",

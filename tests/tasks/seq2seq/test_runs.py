@@ -11,6 +11,8 @@ import translation
 from helpers import cli, events, flags, read_jsonl, write_jsonl
 from surefoot.tasks.seq2seq.sentences import pairs
 
+pytestmark = pytest.mark.slow
+
 SHORT = {"options.max_target_length": 16, "options.beam": 1}
 
 

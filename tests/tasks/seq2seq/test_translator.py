@@ -43,6 +43,7 @@ def distance(one, other):
     return float((one - other).norm() / other.norm())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_loss_and_its_gradient_are_those_of_transformers(make, kind):
     task, model, _, rows = make(kind)
@@ -100,6 +101,7 @@ def test_checkpointing_activations_stores_less_for_the_same_gradient(make):
     assert saving[0] < plain[0] / 3 and distance(saving[1], plain[1]) < 1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("schedule", "at_a_quarter"), [("linear", 0.2), ("sigmoid", 0.038)])
 def test_scheduled_sampling_feeds_the_decoder_its_own_tokens(make, schedule, at_a_quarter):
     task, model, _, rows = make("t5-v1.1", sampling=0.8, sampling_schedule=schedule)
@@ -114,6 +116,7 @@ def test_scheduled_sampling_feeds_the_decoder_its_own_tokens(make, schedule, at_
     assert all(parameter.grad is not None for parameter in model.parameters())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["t5-v1.1", "mt5"])
 @pytest.mark.parametrize("plant", ["after", "before"])
 def test_an_overflowing_t5_gets_the_gradient_of_fp32_with_no_weight_changed(make, kind, plant):

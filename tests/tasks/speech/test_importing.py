@@ -89,6 +89,7 @@ def test_a_run_can_start_from_an_encoder_without_heads(tmp_path):
     assert len(adopted.weights) == len(theirs) and adopted.spec["shape"]["width"] == [8, 16]
 
 
+@pytest.mark.slow
 def test_convert_makes_a_model_folder_with_the_recipes_units(recipe, recordings):
     cli("ckpt", "convert", recipe / "zipformer/exp", "--out", recipe / "model")
     module = surefoot.load(recipe / "model").module
@@ -105,6 +106,7 @@ def test_convert_says_when_the_units_are_missing_or_others(recipe):
     assert "bare weights" in cli(*command).stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("own_units", [True, False])
 def test_init_from_takes_every_tensor_that_still_means_the_same(recipe, recordings, own_units):
     units = recipe / "data/lang_word/tokens.txt" if own_units else "words"

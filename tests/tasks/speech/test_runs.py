@@ -40,6 +40,7 @@ def run(recordings, tmp_path_factory):
     return out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("head", "beam"), [("ctc", 1), ("ctc", 3), ("transducer", 1), ("transducer", 3)]
 )
@@ -63,6 +64,7 @@ def test_each_loss_is_logged_and_regularizers_are_events(run):
     assert 0 <= modules["encoder.stacks.0.layers.0.balancer"]["unbalanced"] <= 1
 
 
+@pytest.mark.slow
 def test_predict_takes_files_of_any_kind_and_a_bad_one_costs_only_itself(run, recordings, tmp_path):
     row = read_jsonl(recordings / "dev.jsonl")[0]
     samples, _ = soundfile.read(row["audio"])
@@ -83,6 +85,7 @@ def test_predict_takes_files_of_any_kind_and_a_bad_one_costs_only_itself(run, re
         ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 2])
 def test_unalignable_rows_are_named_and_leave_no_trace_in_fp16(recordings, tmp_path, workers):
     repeats, long = (
@@ -121,6 +124,7 @@ def test_check_lists_all_bad_audio_in_one_pass_and_filters_are_no_faults(recordi
     )
 
 
+@pytest.mark.slow
 def test_audio_that_changes_after_it_was_checked_is_named_at_the_step(recordings, tmp_path):
     rows = [speaking.hiss(tmp_path / f"{n}.wav", 30 + n, "eennoo") for n in range(3)]
     with_rows(recordings, tmp_path, rows[:2], rows[2:])
@@ -138,6 +142,7 @@ def test_audio_that_changes_after_it_was_checked_is_named_at_the_step(recordings
     assert {one["id"] for one in replayed["bad_examples"]} <= {"0", "1"} and not replayed["passes"]
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_bits_with_every_augmentation(recordings, tmp_path):
     speaking.hiss(tmp_path / "noise.wav", 200, "")
     settings = {"train.steps": 40, "checkpoints.every": 5, "parallel.workers": 2}
@@ -153,6 +158,7 @@ def test_a_killed_run_resumes_to_the_same_bits_with_every_augmentation(recording
     assert 10 <= events(tmp_path / "run", "start")[-1]["step"] < 40
 
 
+@pytest.mark.slow
 def test_a_stored_model_cannot_allow_commands(run, recordings, tmp_path):
     shutil.copytree(run / "model", tmp_path / "model")
     about = json.loads((tmp_path / "model/surefoot.json").read_text())
@@ -167,12 +173,14 @@ def test_a_stored_model_cannot_allow_commands(run, recordings, tmp_path):
     assert (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_a_run_starts_from_anothers_weights_and_units(run, recordings, tmp_path):
     given = {"train": recordings / "train.jsonl", "dev": recordings / "dev.jsonl", "out": tmp_path}
     settings = {"train.steps": 2, "model.init_from": str(run)}
     assert surefoot.train(task="speech", **given, settings=settings, quiet=True)["dev"]["wer"] < 25
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("units", [None, "characters"])
 def test_a_wav2vec2_is_fine_tuned_and_opens_in_transformers(recordings, tmp_path, units):
     import transformers
@@ -194,6 +202,7 @@ def test_a_wav2vec2_is_fine_tuned_and_opens_in_transformers(recordings, tmp_path
     assert found and found.split() == expected.split()
 
 
+@pytest.mark.slow
 def test_wav2vec2_base_transcribes_real_speech(real_data):
     cuts = real_data / "formats/lhotse/ljspeech/storage/LJ002-0020.wav"
     done = cli("predict", "facebook/wav2vec2-base-960h", cuts, "--task", "speech")

@@ -153,6 +153,7 @@ def test_only_a_new_model_in_its_warm_up_is_guided():
     assert parts(0) == late
 
 
+@pytest.mark.slow
 @both_lattices
 @pytest.mark.parametrize("context", [1, 2])
 @torch.no_grad()

@@ -59,6 +59,7 @@ def test_a_long_document_is_windowed_with_context_for_every_word(tagger, length)
     assert (lengths[window] - place)[3:-3].min() > 5
 
 
+@pytest.mark.slow
 def test_an_encoder_trains_resumes_and_opens_in_plain_transformers(tiny_bert, corpus, tmp_path):
     data = ["--train", corpus / "train.jsonl", "--dev", corpus / "dev.jsonl"]
     command = ["train", *data, "--model", tmp_path / "bert", "--out", tmp_path / "run", "--json"]

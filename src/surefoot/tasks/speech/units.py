@@ -70,7 +70,7 @@ def of_tokenizer(ids: dict[str, int], size: int, blank: int) -> Vocabulary:
 def _from_table(entries: dict[int, str], path: Path) -> Vocabulary:
     names: dict[int, str] = {}
     for number, line in entries.items():
-        match = re.fullmatch(r"(\S*)\s+(\d+)\s*", line)
+        match = re.fullmatch(r"(\S*)\s+(\d{1,9})\s*", line)
         if not line.strip() or (match and re.fullmatch(r"#\d+", match[1])):
             continue  # #0 and its like belong to decoding graphs
         if not match or int(match[2]) in names:
