@@ -6,7 +6,6 @@ The models are trained briefly, and have not seen the inputs. All of it runs on 
 import json
 import os
 import sys
-import tarfile
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +13,7 @@ import sacrebleu
 
 import an4
 import corpora
+import fsdd
 from harness import SUREFOOT, Results, empty_folder, flags, measure, parser, train_command
 from surefoot.files import size_of
 from t5_fp16 import first_lines
@@ -36,18 +36,15 @@ CASES = {  # the corpus, the model, its settings, and how many of the inputs to 
     "t5": ("multi30k", "google-t5/t5-small", TUNING | PREFIX, 200),
 }
 DEV_PAIRS = 16
-DIGITS = "zero one two three four five six seven eight nine".split()
 TASKS = {"fsdd": "speech", "an4": "speech", "multi30k": "seq2seq"}
 
 
 def prepare(name, data, work):
     """The files to train and evaluate on, and the inputs."""
-    if name == "an4":
-        folder = an4.prepare(data, work)
+    if name in ("an4", "fsdd"):
+        folder = (an4 if name == "an4" else fsdd).prepare(data, work)
         inputs = [str(folder / row["audio"]) for row in an4.read(folder / "test.jsonl")]
         return folder / "train.jsonl", folder / "dev.jsonl", inputs
-    if name == "fsdd":
-        return spoken_digits(data, work / name)
     if name == "multi30k":
         folder = data / "translation/multi30k"
         sides = (first_lines(folder / f"val.{side}.gz", DEV_PAIRS) for side in ("en", "de"))
@@ -63,19 +60,6 @@ def prepare(name, data, work):
 
 def unseen(file):
     return first_lines(file, 1014)[DEV_PAIRS:]
-
-
-def spoken_digits(data, folder):
-    """Takes 0 to 4 are its test set, and take 5 is ours for evaluation."""
-    with tarfile.open(data / "speech/fsdd.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
-    splits = {"train": [], "dev": [], "test": []}
-    for file in sorted(folder.rglob("*.wav")):
-        digit, _, take = file.stem.split("_")
-        split = "test" if int(take) < 5 else "dev" if take == "5" else "train"
-        splits[split].append({"audio": str(file), "text": DIGITS[int(digit)]})
-    files = [an4.write(folder / f"{split}.jsonl", splits[split]) for split in ("train", "dev")]
-    return *files, [row["audio"] for row in splits["test"]]
 
 
 def train(folder, files, task, model, settings):

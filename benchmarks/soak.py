@@ -14,6 +14,7 @@ from pathlib import Path
 
 import an4
 import corpora
+import fsdd
 from harness import Results, empty_folder, flags, measure, parser, train_command
 from mishaps import small_disk
 
@@ -37,9 +38,8 @@ def seq2seq(data, work):
 
 
 def speech(data, work):
-    folder = an4.prepare(data, work)
-    splits = (an4.read(folder / f"{name}.jsonl") for name in ("train", "dev"))
-    return [[row | {"audio": str(folder / row["audio"])} for row in rows] for rows in splits]
+    folder = fsdd.prepare(data, work, dev_takes=5)
+    return [an4.read(folder / f"{name}.jsonl") for name in ("train", "dev")]
 
 
 # Its rows, its settings, its class in poisoned.py, and what spoils a row for its reader.
@@ -51,7 +51,12 @@ TASKS = {
         "Seq2Seq",
         {"target": None},
     ),
-    "speech": (speech, {"train.steps": 300, "batch.size": 12}, "Speech", {"audio": "none.wav"}),
+    "speech": (
+        speech,
+        {"train.steps": 400, "batch.size": 16, "options.units": "words"},
+        "Speech",
+        {"audio": "none.wav"},
+    ),
 }
 
 
