@@ -113,8 +113,14 @@ def test_a_sample_is_fixed_and_spans_the_corpus(tmp_path):
     corpus = cached([numbered(tmp_path / "a.jsonl", range(50_000))], tmp_path / "cache")
     sample = words(corpus.thinned(10_000))
     assert sample == words(corpus.thinned(10_000))
-    assert 8000 < len(sample) == corpus.thinned(10_000).examples < 12_000
+    assert 10_000 <= len(sample) == corpus.thinned(10_000).examples < 12_000
     assert int(sample[0][1:]) < 5000 < 45_000 < int(sample[-1][1:])
+
+
+@pytest.mark.parametrize("lengths", [[256, 44], [44, 256], [3, 300, 2, 2, 300, 1, 1, 1]])
+def test_a_sample_has_its_size_however_uneven_the_files(tmp_path, lengths):
+    files = [numbered(tmp_path / f"{n}.jsonl", range(length)) for n, length in enumerate(lengths)]
+    assert 200 <= len(cached(files, tmp_path / "cache").sample(200)) < 200 + max(lengths)
 
 
 def test_shared_rows_are_all_found_a_range_at_a_time(tmp_path, monkeypatch):

@@ -15,6 +15,7 @@ from surefoot.errors import InputError
 from surefoot.protocols import Rejected
 
 Problem = dict[str, Any]
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 def problem(split: str, file: str, row: Rejected) -> Problem:
@@ -103,11 +104,13 @@ class Corpus:
         return replace(self, examples=examples, units=units, blocks=blocks)
 
     def thinned(self, examples: int) -> "Corpus":
-        """A fixed subset of about that many examples, in blocks spread evenly over the files."""
+        """A fixed subset of at least that many examples, in blocks from all over the files."""
         if examples >= self.examples:
             return self
-        count = max(1, round(len(self.blocks) * examples / self.examples))
-        blocks = self.blocks[((np.arange(count) + 0.5) * len(self.blocks) / count).astype(int)]
+        # However many blocks it takes, the first ones in this order are spread evenly.
+        order = np.argsort(np.arange(len(self.blocks)) * _GOLDEN_RATIO % 1)
+        count = np.searchsorted(self.blocks["rows"][order].cumsum(), examples) + 1
+        blocks = self.blocks[np.sort(order[:count])]
         units = float(blocks["units"].sum())
         return replace(self, examples=int(blocks["rows"].sum()), units=units, blocks=blocks)
 
