@@ -168,9 +168,10 @@ class Loop:
         state.evaluation_due, state.without_gain = False, 0 if gain > 0 else state.without_gain + 1
         if gain >= 0:  # on a tie the later model wins: it has trained more
             state.best = {"step": state.step, "metric": metric, "score": scores[metric], **scores}
+        # Before the save: a run that resumes from it will not evaluate this step again.
+        self.emit(event("evaluation", step=state.step, scores=scores, best=gain >= 0, seconds=took))
         with self._meter.timing("saving"):
             self.saver.after_evaluation(float(scores[metric]), bool(self.reason_to_end()))
-        self.emit(event("evaluation", step=state.step, scores=scores, best=gain >= 0, seconds=took))
         self._clock += self._inspector.inspect(is_last=bool(self.reason_to_end()))
 
     def _gain(self, scores: dict[str, Any]) -> float:
