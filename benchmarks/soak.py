@@ -20,7 +20,7 @@ from mishaps import small_disk
 
 HERE = Path(__file__).parent.absolute()
 SECONDS, BAD_SHARE = 300, 0.005
-COMMON = {"parallel.threads": 1, "checkpoints.every": "4s"}
+COMMON = {"parallel.threads": 1, "checkpoints.every": "4s", "train.eval_examples": 10_000}
 
 
 def tagging(data, work):
@@ -38,6 +38,12 @@ def seq2seq(data, work):
 
 
 def speech(data, work):
+    folder = an4.prepare(data, work)
+    splits = (an4.read(folder / f"{name}.jsonl") for name in ("train", "dev"))
+    return [[row | {"audio": str(folder / row["audio"])} for row in rows] for rows in splits]
+
+
+def digits(data, work):
     folder = fsdd.prepare(data, work, dev_takes=5)
     return [an4.read(folder / f"{name}.jsonl") for name in ("train", "dev")]
 
@@ -51,8 +57,9 @@ TASKS = {
         "Seq2Seq",
         {"target": None},
     ),
-    "speech": (
-        speech,
+    "speech": (speech, {"train.steps": 300, "batch.size": 12}, "Speech", {"audio": "none.wav"}),
+    "digits": (
+        digits,
         {"train.steps": 400, "batch.size": 16, "options.units": "words"},
         "Speech",
         {"audio": "none.wav"},
@@ -74,17 +81,18 @@ def with_bad_rows(rows, spoil, chance):
     return lines, bad
 
 
-def run(work, data, task, workers, seed):
-    """With no seed, it is the twin."""
+def run(work, data, task, workers, seed, start=0):
+    """`seed` draws the faults, and with none it is the twin. `start` seeds the training."""
     load, settings, poisoned, spoil = TASKS[task]
-    folder = empty_folder(work / "soak" / f"{task}-{workers}-{seed}")
+    folder = empty_folder(work / "soak" / f"{task}-{workers}-{seed}-{start}")
     (train, dev), disk = load(data, work), folder / "disk"
     lines, bad = list(map(json.dumps, train)), []
     if seed is not None:
         lines, bad = with_bad_rows(train, spoil, random.Random(seed))
     (folder / "train.jsonl").write_text("\n".join(lines))
     files = folder / "train.jsonl", an4.write(folder / "dev.jsonl", dev)
-    more = "--task", task if seed is None else f"poisoned:{poisoned}", "--workers", workers
+    name = poisoned.lower() if seed is None else f"poisoned:{poisoned}"
+    more = "--task", name, "--workers", workers, "--set", f"seed={start}"
     command = train_command(*files, disk / "run", disk / "cache", *more, *flags(COMMON | settings))
     given = {"command": list(map(str, command)), "run": str(disk / "run"), "kept": str(folder)}
     (folder / "given.json").write_text(json.dumps(given | {"seed": seed, "seconds": SECONDS}))
@@ -137,6 +145,9 @@ def main():
             faults = list(TASKS).index(task) * 1000 + seed
             done = results.get(f"{task}, seed {seed}", run, *places, task, workers, faults)
             rows.append(row(task, workers, done, twin))
+    if "digits" in args.tasks:  # where the loss still falls fast, healthy runs differ too
+        for start in 1, 2, 3:
+            results.get(f"digits, healthy from {start}", run, *places, "digits", 1, None, start)
     print("| Task | Workers | Faults | Seconds | Dev loss | MB | Open files |", *rows, sep="\n")
 
 
