@@ -108,6 +108,21 @@ class Doomed(toy.Line):
         return super().build(spec)
 
 
+class DoomedAtBest(toy.Line):
+    """It kills its worker once, between a checkpoint and the best model that goes with it."""
+
+    def build(self, spec):
+        run = Path(os.environ["RUN"])
+
+        def kill():
+            if (run / ".model.tmp").exists() and not (run / "killed").exists():
+                (run / "killed").touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        on_file_steps(run, kill)
+        return super().build(spec)
+
+
 class Watched(toy.Line):
     """A larger model. It notes the bytes of its run's checkpoints and model at each file step."""
 

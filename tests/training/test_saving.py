@@ -98,3 +98,12 @@ def test_the_running_average_forgets_weights_that_were_rolled_back():
         model.weight.data.fill_(value)
         average.update(step, rollbacks)
     assert average.weights["weight"].item() == pytest.approx(4)
+
+
+@pytest.mark.slow
+def test_a_kill_while_the_best_model_is_saved_loses_no_evaluation(line, tmp_path, monkeypatch):
+    monkeypatch.setenv("RUN", str(tmp_path / "run"))
+    settings = {"train.steps": 6, "train.eval_every": 2}
+    done = cli(*line, "--task", "saving:DoomedAtBest", *flags(settings))
+    assert "Going on from step 2" in done.stderr
+    assert [entry["step"] for entry in events(tmp_path / "run", "evaluation")] == [2, 4, 6]
