@@ -90,18 +90,26 @@ def writing_tensors(draft: Path) -> Iterator[None]:
 
 
 @contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """A failed write names no file, and the user must know which disk is full."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and not error.filename:
+            error.filename = str(path)
+        raise
+
+
+@contextmanager
 def replacing(path: Path) -> Iterator[TextIO]:
     """Open a text file that takes the place of `path` when the block ends without an error."""
     draft = path.with_name(f".{path.name}.tmp")
     draft.unlink(missing_ok=True)  # it may be a link that leads out of the folder
     try:
-        with draft.open("x", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
-            yield file
-        publish(draft, path)
-    except OSError as error:
-        if error.errno and not error.filename:  # a failed write names no file
-            error.filename = str(path)
-        raise
+        with naming(path):
+            with draft.open("x", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
+                yield file
+            publish(draft, path)
     finally:
         draft.unlink(missing_ok=True)
 

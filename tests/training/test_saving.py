@@ -42,6 +42,15 @@ def test_a_disk_that_is_too_small_is_refused_before_training(line, tmp_path, sma
     assert (done.returncode, "has room for 1.05 MB" in done.stderr) == (2, True)
 
 
+@pytest.mark.parametrize("room", ["4k", "8k"])
+def test_a_full_disk_under_the_cache_is_named(line, tmp_path, small_disk, room):
+    arguments = [*line, "--out", tmp_path / "run", "--set", f"data.cache_dir={tmp_path / 'disk'}"]
+    command = [*small_disk(room), sys.executable, "-m", "surefoot", *arguments]
+    done = subprocess.run(command, cwd=ROOT / "tests", capture_output=True, text=True)
+    assert done.returncode == 3
+    assert re.search(f"^{tmp_path / 'disk'}.*: No space left", done.stderr, re.MULTILINE)
+
+
 @pytest.mark.slow
 def test_the_least_budget_is_named_and_holds_at_every_moment(line, tmp_path):
     run = tmp_path / "run"

@@ -22,7 +22,7 @@ from filelock import FileLock, Timeout
 from surefoot.data.entry import CacheDamaged, Entry, EntryWriter, state_now
 from surefoot.errors import InputError
 from surefoot.events import Listener, ignore, notice
-from surefoot.files import publish
+from surefoot.files import naming, publish
 
 _FORMAT = "v1"
 
@@ -76,8 +76,9 @@ class Cache:
 
     def find(self, name: str, file: str) -> Entry | None:
         """The entry if it is there and whole. Either way it is safe from eviction from now on."""
-        with self._tidying, (self._lease / "using").open("a", encoding="utf-8") as using:
-            using.write(name + "\n")
+        using = self._lease / "using"
+        with self._tidying, naming(using), using.open("a", encoding="utf-8") as names:
+            names.write(name + "\n")
         if not (self._entries / name).exists():
             return None
         os.utime(self._entries / name)

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from surefoot.data.rows import KEY, sizes
 from surefoot.errors import GaveUp
+from surefoot.files import naming
 from surefoot.protocols import FILTERED, Parsed, Rejected
 
 # Small enough that a few megabytes of blocks sample a whole corpus, large enough to read quickly.
@@ -96,7 +97,7 @@ class EntryWriter:
             _DEPENDS: "".join(json.dumps(name) + "\n" for name in needs).encode(),
         }
         for name, content in parts.items():
-            with (self.folder / name).open("ab") as file:
+            with naming(self.folder), (self.folder / name).open("ab") as file:
                 self._lengths[name] += file.write(content)
         for name, checksum in self._checksums.items():
             self._checksums[name] = zlib.crc32(parts[name], checksum)
@@ -121,7 +122,8 @@ class EntryWriter:
             "checksums": self._checksums,
         }
         checksum = zlib.crc32(json.dumps(about).encode())
-        (self.folder / _ABOUT).write_text(json.dumps([checksum, about]), encoding="utf-8")
+        with naming(self.folder):
+            (self.folder / _ABOUT).write_text(json.dumps([checksum, about]), encoding="utf-8")
 
 
 class Entry:
