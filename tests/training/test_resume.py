@@ -167,6 +167,21 @@ def test_a_damaged_checkpoint_is_kept_and_its_steps_are_trained_again(run):
     assert (run / "checkpoints/step-00000200.damaged/model.safetensors").exists()
 
 
+@pytest.mark.parametrize("left", ["model", "checkpoints/step-*.weights"])
+def test_with_none_whole_the_refusal_names_weights_to_go_on_from(run, tmp_path, left):
+    store = Store(run / "checkpoints")
+    if left != "model":
+        store.shed(store.saved()[0])
+    for step in store.steps():
+        (store.path(step) / "optimizer.safetensors").write_bytes(b"damaged")
+    (weights,) = run.glob(left)
+    with pytest.raises(surefoot.InputError) as refusal:
+        again(run)
+    assert f"--init-from {weights}," in str(refusal.value)
+    after = again(run, out=tmp_path / "next", init_from=weights, settings={"train.steps": 1})
+    assert after["dev"]["f1"] > 50
+
+
 @pytest.mark.slow
 def test_a_cache_that_is_damaged_under_the_run_is_read_again(line, tmp_path):
     command = [*line, "--set", f"data.cache_dir={tmp_path / 'cache'}", "--json"]

@@ -43,8 +43,16 @@ def take_up(
     kept = {key: value for key, value in record["settings"].items() if key not in record["chosen"]}
     job = make_job(given, inputs, cache, kept)
     _refuse_changes(record, given, job.settings, inputs, folder.path)
-    step, damaged = folder.store.newest_whole("start over with --fresh")
+    step, damaged = folder.store.newest_whole(_way_out(folder))
     return replace(job, resume_from=step), damaged
+
+
+def _way_out(folder: RunFolder) -> str:
+    """If no checkpoint is whole, what was learnt may still be in older weights or the model."""
+    left = [saved.path for saved in folder.store.saved() if not saved.resumable]
+    if not (weights := left[-1] if left else folder.model).exists():
+        return "start over with --fresh"
+    return f"go on in another --out with --init-from {weights}, or start over with --fresh"
 
 
 def _refuse_changes(
