@@ -151,12 +151,16 @@ class Ordeal:
         self.after(self.chance.uniform(3, 12), self.ballast.unlink)
         return True
 
+    def has_a_spare(self):
+        return sum(one.resumable and not any(one.faults()) for one in self.store.saved()) > 1
+
     def damage_checkpoint(self):
         """Flip a bit in the newest, and kill, so that it is read. An older one must be whole."""
-        sound = [one for one in self.store.saved() if one.resumable and not any(one.faults())]
-        if len(sound) < 2:
+        if not self.has_a_spare():
             return False
         self.kill()
+        if not self.has_a_spare():  # a full disk took it meanwhile
+            return False
         file = self.chance.choice(sorted(self.store.path(self.store.steps()[-1]).iterdir()))
         with file.open("r+b") as bytes_:
             bytes_.seek(place := self.chance.randrange(file.stat().st_size))
