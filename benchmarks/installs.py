@@ -102,6 +102,7 @@ def extra(work, name, data):
     install(folder, f"surefoot[{name}]")
     for line in USES[name]:
         run(folder, line.format(root=shlex.quote(str(ROOT)), data=shlex.quote(str(data))))
+    os.chdir(work)
     shutil.rmtree(folder)
     return {"commands": len(USES[name])}
 
