@@ -20,9 +20,9 @@ BRIEFLY = "--workers 1 --set train.steps=3"
 TAGGER = "../wheel/demo/run"
 LHOTSE = (
     "import lhotse, pathlib; files = sorted(pathlib.Path('demo/audio').glob('train*')); "
-    "cuts = lhotse.CutSet(lhotse.Recording.from_file(file).to_cut() for file in files); "
+    "cuts = lhotse.CutSet([lhotse.Recording.from_file(file).to_cut() for file in files]); "
     "cuts = cuts.fill_supervisions().map_supervisions(lambda s: lhotse.utils.fastcopy(s, text='a'))"
-    "; cuts.compute_and_store_features(lhotse.Fbank(), 'features').to_file('cuts.jsonl')"
+    "; cuts.compute_and_store_features(lhotse.Fbank(), 'stored').to_file('cuts.jsonl')"
 )
 # What each extra is for.
 USES = {
