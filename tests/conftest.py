@@ -4,6 +4,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
 from hypothesis.internal.conjecture import providers
 
@@ -30,6 +31,12 @@ def private_cache(tmp_path_factory):
         patch.setenv("HF_HOME", os.getenv("HF_HOME") or str(user / "huggingface"))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """A layer's first weights must not depend on which test ran before."""
+    torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session")

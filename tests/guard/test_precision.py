@@ -77,7 +77,8 @@ def test_a_forward_overflow_is_named_measured_cured_and_remembered():
     ],
 )
 def test_the_least_that_cures_it_runs_in_fp32(make, first, cure):
-    loop, exact = Loop(make(), precision="fp16"), Loop(make())
+    model = make()
+    loop, exact = Loop(copy.deepcopy(model), precision="fp16"), Loop(model)
     for one in loop, exact:
         assert one.step(None, data(32)).applied
     (said,) = overflows(loop)
