@@ -1,6 +1,7 @@
 import os
 import shutil
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # It also draws on the constants of whatever modules are loaded, which the order of tests decides.
 providers._get_local_constants = lambda: providers._local_constants
+
+
+def pytest_runtest_setup(item):
+    """`.ci/run` names a Unix time after which no slow test begins. A quick one always does."""
+    deadline = float(os.getenv("SUREFOOT_TEST_DEADLINE") or "inf")
+    if item.get_closest_marker("slow") and time.time() > deadline:
+        pytest.skip(f"NOT RUN, for lack of time: {item.nodeid}")
 
 
 @pytest.fixture(scope="session", autouse=True)
