@@ -11,11 +11,10 @@ from itertools import count
 
 import psutil
 
-from helpers import ROOT, events, flags, wait_until
+from helpers import PATIENCE, ROOT, events, flags, wait_until
 
 SUREFOOT = [sys.executable, "-m", "surefoot"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
-PATIENCE = 300
 
 
 class Cluster:

@@ -16,6 +16,8 @@ from surefoot.tasks.tagging.task import Tagging
 
 ROOT = Path(__file__).parent.parent
 TAGGING = Recipe("tagging", {})
+# Seconds until a test takes something to hang. A starved machine needs 450 for the longest run.
+PATIENCE = 800
 
 
 class Pointing(Tagging):
@@ -80,7 +82,10 @@ def start(*arguments, **options):
 def cli(*arguments, stdin="", status=0, **options):
     """Run the real command. Only a bug may print a traceback."""
     process = start(*arguments, **options)
-    out, err = process.communicate(stdin, timeout=300)
+    try:
+        out, err = process.communicate(stdin, timeout=PATIENCE)
+    finally:
+        process.kill()  # one that hangs must not slow the tests after it
     assert process.returncode == status, err
     assert status == 1 or "Traceback" not in err
     return subprocess.CompletedProcess(arguments, status, out, err)
@@ -90,7 +95,7 @@ def flags(settings):
     return [part for key, value in settings.items() for part in ("--set", f"{key}={value}")]
 
 
-def wait_until(condition, process=None, seconds=120):
+def wait_until(condition, process=None, seconds=PATIENCE):
     deadline = time.monotonic() + seconds
     while not condition():
         assert process is None or process.poll() is None, process.communicate()

@@ -16,6 +16,8 @@ from tensorboard.plugins.text.text_plugin import text_array_to_html
 from tensorboard.util.tensor_util import make_ndarray
 from werkzeug.test import Client
 
+from helpers import PATIENCE
+
 _FRAME = """<iframe src="{page}" width="{width}" height="800" onload="
 const page = this.contentDocument, all = query => [...page.querySelectorAll(query)];
 document.body.textContent = JSON.stringify({{
@@ -70,7 +72,9 @@ def browse(page, scratch, width=1200):
     options = ["--headless", "--no-sandbox", "--disable-gpu", f"--user-data-dir={scratch}/profile"]
     options += ["--host-resolver-rules=MAP * ~NOTFOUND", "--disable-background-networking"]
     command = [chromium, *options, "--allow-file-access-from-files", "--dump-dom", frame.as_uri()]
-    shown = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
+    shown = subprocess.run(
+        command, capture_output=True, text=True, timeout=PATIENCE, check=True
+    ).stdout
     return SimpleNamespace(
         **json.loads(html.unescape(re.search("<body>(.*)</body>", shown, re.S)[1]))
     )

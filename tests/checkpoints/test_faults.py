@@ -11,7 +11,7 @@ import torch
 
 import saving
 import surefoot
-from helpers import ROOT, cli, snapshot
+from helpers import PATIENCE, ROOT, cli, snapshot
 from surefoot.checkpoints import manifests
 from surefoot.checkpoints.store import Store
 
@@ -216,7 +216,7 @@ with surefoot.Checkpoints(f"{folder}/store") as store:
 print(steps)
 """
     ranks = [script(code, tmp_path, rank, stdout=subprocess.PIPE) for rank in (0, 1)]
-    assert [rank.communicate(timeout=120)[0] for rank in ranks] == ["[0, 3, 3, 3]\n"] * 2
+    assert [rank.communicate(timeout=PATIENCE)[0] for rank in ranks] == ["[0, 3, 3, 3]\n"] * 2
     assert set(Store(tmp_path / "store").load(3, "model")) == {"weight", "bias"}
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import two_ranks
+from helpers import PATIENCE
 from loops import distance
 from surefoot.processes import Crew
 
@@ -21,7 +22,7 @@ def crew(tmp_path_factory):
 def on_both(crew, function, *arguments):
     for rank in range(2):
         crew.call(rank, function, rank, *arguments)
-    messages = [crew.receive(timeout=120) for _ in range(2)]
+    messages = [crew.receive(timeout=PATIENCE) for _ in range(2)]
     assert all(messages), "a rank hangs"
     return [message.body for message in sorted(messages, key=lambda message: message.member)]
 

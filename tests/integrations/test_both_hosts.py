@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.data import IterableDataset, default_collate
 
 import surefoot
+from helpers import PATIENCE
 from integrations import runs
 from integrations.runs import Job, Regressor, rows, weights
 from loops import Hungry, address_space, distance, gradient
@@ -243,7 +244,7 @@ def on_both(tmp_path_factory):
     def call(function, *arguments):
         for rank in range(2):
             crew.call(rank, function, rank, *arguments)
-        answers = [crew.receive(timeout=180) for _ in range(2)]
+        answers = [crew.receive(timeout=PATIENCE) for _ in range(2)]
         assert all(answers), "a rank hangs"
         return [answer.body for answer in answers]
 

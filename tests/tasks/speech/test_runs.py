@@ -55,6 +55,7 @@ def test_both_heads_learn_and_predict_what_eval_scores(run, recordings, head, be
     assert 100 * wer == pytest.approx(scored["wer"])
 
 
+@pytest.mark.slow
 def test_each_loss_is_logged_and_regularizers_are_events(run):
     last = events(run, "progress")[-1]
     parts = last["parts"]
