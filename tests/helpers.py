@@ -103,6 +103,14 @@ def wait_until(condition, process=None, seconds=PATIENCE):
         time.sleep(0.005)
 
 
+def on_both(crew, function, *arguments):
+    for rank in range(2):
+        crew.call(rank, function, rank, *arguments)
+    messages = [crew.receive(timeout=PATIENCE) for _ in range(2)]
+    assert all(messages), "a rank hangs"
+    return [message.body for message in sorted(messages, key=lambda message: message.member)]
+
+
 def events(run, kind):
     path = run / "events.jsonl"
     return [e for e in read_jsonl(path) if e["kind"] == kind] if path.exists() else []

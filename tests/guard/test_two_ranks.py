@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import two_ranks
-from helpers import PATIENCE
+from helpers import on_both
 from loops import distance
 from surefoot.processes import Crew
 
@@ -17,14 +17,6 @@ def crew(tmp_path_factory):
         meeting_place = tmp_path_factory.mktemp("ranks") / "meeting"
         on_both(crew, two_ranks.join, meeting_place)
         yield crew
-
-
-def on_both(crew, function, *arguments):
-    for rank in range(2):
-        crew.call(rank, function, rank, *arguments)
-    messages = [crew.receive(timeout=PATIENCE) for _ in range(2)]
-    assert all(messages), "a rank hangs"
-    return [message.body for message in sorted(messages, key=lambda message: message.member)]
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import IterableDataset, default_collate
 
 import surefoot
-from helpers import PATIENCE
+from helpers import on_both
 from integrations import runs
 from integrations.runs import Job, Regressor, rows, weights
 from loops import Hungry, address_space, distance, gradient
@@ -240,17 +240,10 @@ def test_an_unknown_option_suggests_the_nearest(job):
 
 
 @pytest.fixture(scope="module")
-def on_both(tmp_path_factory):
-    def call(function, *arguments):
-        for rank in range(2):
-            crew.call(rank, function, rank, *arguments)
-        answers = [crew.receive(timeout=PATIENCE) for _ in range(2)]
-        assert all(answers), "a rank hangs"
-        return [answer.body for answer in answers]
-
+def crew(tmp_path_factory):
     with Crew(2) as crew:
-        call(runs.join, tmp_path_factory.mktemp("ranks") / "meeting")
-        yield call
+        on_both(crew, runs.join, tmp_path_factory.mktemp("ranks") / "meeting")
+        yield crew
 
 
 @pytest.mark.slow
@@ -264,8 +257,8 @@ def on_both(tmp_path_factory):
         ("memory", ["out-of-memory"]),
     ],
 )
-def test_a_fault_on_one_rank_of_ddp_is_cured_on_both(on_both, job, fault, codes):
-    first, second = on_both(runs.on_a_rank, *job.args, fault)
+def test_a_fault_on_one_rank_of_ddp_is_cured_on_both(crew, job, fault, codes):
+    first, second = on_both(crew, runs.on_a_rank, *job.args, fault)
     assert first == second
     assert (first["codes"], first["bad"]) == (codes, [25] * ("bad-example" in codes))
     assert len(first["losses"]) == 4 and all(map(math.isfinite, first["losses"]))
@@ -278,6 +271,6 @@ def test_a_fault_on_one_rank_of_ddp_is_cured_on_both(on_both, job, fault, codes)
     assert distance(torch.tensor(first["weights"]), weights(alone.model)) < 1e-6
 
 
-def test_a_pass_that_talks_to_other_ranks_is_refused_on_all(on_both, job):
-    for said in on_both(runs.gathering, *job.args):
+def test_a_pass_that_talks_to_other_ranks_is_refused_on_all(crew, job):
+    for said in on_both(crew, runs.gathering, *job.args):
         assert "cannot guard a pass that waits for the other ranks" in said
