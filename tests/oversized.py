@@ -25,6 +25,7 @@ from surefoot.foreign import detect, pickles, read_weights, tf_table
 from surefoot.foreign.tf_bundle import _slice_key
 from surefoot.tasks.saved import SavedModel, write_about
 from surefoot.tasks.speech import audio, hearing, presets, recognizer  # noqa: F401 (before the cap)
+from surefoot.tasks.speech.clips import Clip
 
 ROOM = 500_000_000
 HUGE = 1 << 40
@@ -163,11 +164,11 @@ def patched(file, place, content):
 
 
 def heard(file, **clip):
-    return len(audio.read(audio.Clip(str(file), **clip), 16_000)) / 16_000
+    return len(audio.read(Clip(str(file), **clip), 16_000)) / 16_000
 
 
 def streamed(file):
-    windows = hearing.windows_in(audio.blocks(audio.Clip(str(file)), 16_000))
+    windows = hearing.windows_in(audio.blocks(Clip(str(file)), 16_000))
     return sum(map(len, windows)) / 16_000
 
 

@@ -21,7 +21,8 @@ from surefoot.checkpoints.store import Store
 from surefoot.tasks import pretrained, registry
 from surefoot.tasks.graphs import Graph
 from surefoot.tasks.saved import SavedModel, write_about
-from surefoot.tasks.speech import audio
+from surefoot.tasks.speech.clips import Clip
+from surefoot.tasks.speech.stored_features import read_features
 from surefoot.training import failures, replaying
 
 STATE = {"model.json": b"{}"}
@@ -100,7 +101,7 @@ def test_a_kept_batch_cannot_have_lhotse_run_a_command(outside, kind):
     stored |= {"sampling_rate": 16_000, "start": 0, "duration": 1, "storage_type": kind}
     stored |= {"storage_path": f"pipe:touch {outside / 'ran'};:", "storage_key": "a"}
     with pytest.raises(BadExample, match="cannot be read as features"):
-        audio.read_features(audio.Clip(str(outside / "mine.json"), features=json.dumps(stored)))
+        read_features(Clip(str(outside / "mine.json"), features=json.dumps(stored)))
 
 
 @pytest.mark.parametrize("file", ["config.json", "preprocessor_config.json"])

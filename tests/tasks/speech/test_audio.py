@@ -6,7 +6,8 @@ import pytest
 
 from surefoot.errors import BadExample
 from surefoot.tasks.speech import voices
-from surefoot.tasks.speech.audio import Clip, length_at, read
+from surefoot.tasks.speech.audio import length_at, read
+from surefoot.tasks.speech.clips import Clip
 
 soundfile = pytest.importorskip("soundfile")
 

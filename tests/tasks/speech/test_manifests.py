@@ -13,8 +13,9 @@ from surefoot.data import text
 from surefoot.data.rows import check_all
 from surefoot.errors import BadExample, InputError
 from surefoot.tasks.speech import audio, voices
-from surefoot.tasks.speech.audio import Clip
+from surefoot.tasks.speech.clips import Clip
 from surefoot.tasks.speech.manifests import Manifests
+from surefoot.tasks.speech.stored_features import read_features
 
 soundfile = pytest.importorskip("soundfile")
 
@@ -231,11 +232,11 @@ def test_stored_features_are_those_that_lhotse_loads(
     monkeypatch.chdir(tmp_path.parent)
     clips = [Clip.unpack(record["clip"].pack()) for record in read(path)]
     for clip, frames in zip(sorted(clips), expected, strict=True):
-        assert np.array_equal(audio.read_features(clip), frames)
+        assert np.array_equal(read_features(clip), frames)
     assert {record["clip"].features for record in read(path, features=False)} == {None}
     Path(clip.source).write_bytes(Path(clip.source).read_bytes()[:300])
     with pytest.raises(BadExample, match=r"options\.features=false"):
-        audio.read_features(clip)
+        read_features(clip)
 
 
 def test_lhotse_channels(tmp_path, lhotse):

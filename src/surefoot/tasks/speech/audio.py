@@ -1,70 +1,28 @@
-"""From a stretch of a recording to its samples, or to the features that Lhotse stored for it."""
+"""From a stretch of a recording to its samples."""
 
 import io
-import json
 import os
-import re
-import subprocess
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from surefoot.errors import BadExample, require
+from surefoot.tasks.speech.clips import MAX_HELD, OVERSHOOT, Clip, bad, missing, too_long
+from surefoot.tasks.speech.commands import output_of
 from surefoot.tasks.speech.containers import Container, inspect, shortfall
 
 Samples = NDArray[np.float32]
 
-OVERSHOOT = 0.5
-"""Seconds that a segment may reach past the end of its recording, as in Kaldi."""
-
 RATES = 1000, 768_000
 MAX_HOURS = 24
-MAX_HELD = 3600 * 16_000
-"""The most samples of a clip that is read in one piece."""
-TOO_LONG = "audio-too-long"
-FILE_EACH = "lilcom_files", "numpy_files"
-ARCHIVES = "lilcom_chunky", "lilcom_hdf5", "chunked_lilcom_hdf5", "numpy_hdf5"
-"""Lhotse's other kinds of storage run commands, fetch addresses or unpickle."""
-
 _BLOCK = 1 << 20
 _UNKNOWN_LENGTH = 1 << 60  # libsndfile then gives the largest number that it has
-_COMMAND_SECONDS = 600
 _STDERR = threading.Lock()
-
-
-class Clip(NamedTuple):
-    """Where an utterance is. Times are in seconds of the source, before any change of speed."""
-
-    source: str
-    """An absolute path, or a shell command that writes audio."""
-    start: float = 0
-    duration: float | None = None
-    channel: int | None = None
-    """Default: the mean of all."""
-    command: bool = False
-    features: str | None = None
-    """A Lhotse Features object as JSON. With one, the clip is for `read_features` alone."""
-    folder: str | None = None
-    """Where a command runs."""
-    speed: float = 1
-    gain: float = 1
-    elsewhere: tuple[str, ...] = ()
-    """The other places where a missing file was looked for."""
-
-    def pack(self) -> str:
-        usual = self._field_defaults
-        return json.dumps({k: v for k, v in self._asdict().items() if v != usual.get(k)})
-
-    @classmethod
-    def unpack(cls, packed: str) -> "Clip":
-        fields = json.loads(packed)
-        fields["elsewhere"] = tuple(fields.get("elsewhere", ()))
-        return cls(**fields)
 
 
 def length_at(samples: int, speed: float) -> int:
@@ -92,7 +50,7 @@ def blocks(
                 f"is to be played at {own_rate:,.7g} Hz, and the limits are {RATES[0]:,} and "
                 f"{RATES[1]:,}. Check its header, and any change of speed."
             )
-            raise _bad(clip, "unreadable-audio", reason)
+            raise bad(clip, "unreadable-audio", reason)
         soxr = None if played_at == rate else require("soxr", "speech", "Resampling audio")
         resampler = soxr and soxr.ResampleStream(played_at, rate, 1)
         taken, given, held = 0, 0, np.zeros(0, np.float32)
@@ -102,7 +60,7 @@ def blocks(
             taken, given, held = taken + len(channels), given + len(held), _mono(clip, channels)
             held = resampler.resample_chunk(held) if resampler else held
     if not taken:
-        raise _bad(clip, "empty-audio", "holds no samples for this utterance. Remove the row.")
+        raise bad(clip, "empty-audio", "holds no samples for this utterance. Remove the row.")
     if resampler:
         held = np.concatenate([held, resampler.resample_chunk(held[:0], last=True)])
     left = max(0, length_at(length_at(taken, own_rate / rate), speed) - given)
@@ -115,123 +73,31 @@ def _scaled(clip: Clip, samples: Samples) -> Samples:
     return clipped
 
 
-def read_features(clip: Clip) -> Samples:
-    """[frames, 80], as they were stored."""
-    lhotse = require("lhotse", "lhotse", "Reading Lhotse's stored features")
-    way_out = "Compute the features again, or --set options.features=false to read the audio."
-    if not os.path.exists(clip.source):
-        raise _missing(clip)
-    try:
-        stored = lhotse.Features.from_dict(_in_source(clip))
-        if (wanted := clip.duration or stored.duration) > (most := MAX_HELD / 16_000):
-            raise _too_long(clip, most)
-        frames = np.asarray(stored.load(start=clip.start, duration=clip.duration), np.float32)
-    except (BadExample, MemoryError):
-        raise
-    except Exception as error:  # each kind of storage fails in its own way
-        reason = f"cannot be read as features ({error!r:.200}). {way_out}"
-        raise _bad(clip, "unreadable-audio", reason) from error
-    if frames.shape[1:] != (stored.num_features,):
-        raise _bad(clip, "unreadable-audio", f"holds features of shape {frames.shape}. {way_out}")
-    seconds = len(frames) * stored.frame_shift
-    if seconds < wanted - OVERSHOOT:
-        raise _bad(clip, "truncated-audio", f"holds {seconds:.2f} s of {wanted:.2f}. {way_out}")
-    if not len(frames):
-        raise _bad(clip, "empty-audio", "holds no frames for this utterance. Check its times.")
-    if not np.isfinite(frames).all():
-        raise _bad(clip, "non-finite-audio", f"holds NaN or infinite features. {way_out}")
-    return frames
-
-
-def _in_source(clip: Clip) -> dict[str, Any]:
-    """Its features, to be read from its own file and nowhere else. Lhotse runs a `pipe:` path."""
-    stored: dict[str, Any] = json.loads(clip.features or "")
-    folder, name = os.path.split(source := os.path.abspath(clip.source))
-    if stored["storage_type"] not in FILE_EACH + ARCHIVES or not os.path.isfile(source):
-        raise ValueError("they are not in a plain file")
-    if stored["storage_type"] in FILE_EACH:
-        return stored | {"storage_path": folder, "storage_key": name}
-    return stored | {"storage_path": source}
-
-
-def words_of(command: str) -> list[str]:
-    return re.findall(r"[^\s\0|;&<>'\"]+", command)
-
-
-def _bad(clip: Clip, code: str, reason: str) -> BadExample:
-    if not clip.command:
-        return BadExample(code, f"{clip.source} {reason}", [clip.source, *clip.elsewhere])
-    # Any of its words may be a file or a program that it lacks.
-    words = [] if code == "command-not-allowed" else words_of(clip.source)
-    needs = [*words, *(os.path.join(clip.folder or "", word) for word in words)]
-    return BadExample(code, f"`{clip.source:.200}` {reason}", [n for n in needs if _may_be_file(n)])
-
-
-def _may_be_file(path: str) -> bool:
-    return os.path.isfile(path) or not os.path.exists(path)
-
-
-def _missing(clip: Clip) -> BadExample:
-    way_out = "Mend the path, or --set options.audio_root=FOLDER if it is relative to another."
-    if clip.features:
-        way_out += " To read the audio instead: --set options.features=false"
-    return _bad(clip, "missing-audio", f"does not exist. {way_out}")
-
-
 def _cut_short(clip: Clip, evidence: str) -> BadExample:
-    return _bad(clip, "truncated-audio", f"is cut short: {evidence}. Copy the audio again.")
-
-
-def _too_long(clip: Clip, seconds: float) -> BadExample:
-    reason = f"is over the limit of {seconds / 3600:g} h. Cut it shorter, or mend its header."
-    return _bad(clip, TOO_LONG, reason)
+    return bad(clip, "truncated-audio", f"is cut short: {evidence}. Copy the audio again.")
 
 
 def _open(clip: Clip, run_commands: bool) -> IO[bytes]:
     if clip.command:
-        return io.BytesIO(_run(clip, run_commands))
+        return io.BytesIO(output_of(clip, run_commands))
     if not os.path.isfile(clip.source):  # to open a named pipe would be to wait for ever
         if os.path.exists(clip.source):
-            raise _bad(clip, "unreadable-audio", "is not a file. Name an audio file.")
-        raise _missing(clip)
+            raise bad(clip, "unreadable-audio", "is not a file. Name an audio file.")
+        raise missing(clip)
     if clip.source.lower().endswith(".raw"):
-        raise _bad(clip, "unreadable-audio", "has no header to give its rate. Convert it to WAV.")
+        raise bad(clip, "unreadable-audio", "has no header to give its rate. Convert it to WAV.")
     try:
         return open(clip.source, "rb", buffering=0)
     except OSError as error:
         reason = f"cannot be opened ({error.strerror}). Check the file."
-        raise _bad(clip, "unreadable-audio", reason) from error
-
-
-def _run(clip: Clip, allowed: bool) -> bytes:
-    if not allowed:
-        reason = "is a shell command. If you trust this data: --set options.run_commands=true"
-        raise _bad(clip, "command-not-allowed", reason)
-    way_out = f"Try it in a shell, in {clip.folder or os.getcwd()}."
-    try:
-        done = subprocess.run(
-            clip.source,
-            shell=True,
-            cwd=clip.folder,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=_COMMAND_SECONDS,
-            check=False,
-        )
-    except (OSError, ValueError, subprocess.TimeoutExpired) as error:
-        raise _bad(clip, "command-failed", f"failed ({error}). {way_out}") from error
-    if done.returncode or not done.stdout:
-        said = " ".join(done.stderr.decode(errors="replace").split())[-200:] or "no output"
-        reason = f"failed with status {done.returncode} ({said}). {way_out}"
-        raise _bad(clip, "command-failed", reason)
-    return done.stdout
+        raise bad(clip, "unreadable-audio", reason) from error
 
 
 @contextmanager
 def _opened_as_sound(clip: Clip, file: IO[bytes]) -> Iterator[tuple[Any, Container]]:
     soundfile = require("soundfile", "speech", "Reading audio")
     if not file.seek(0, os.SEEK_END):
-        raise _bad(clip, "empty-audio", "is an empty file. Copy the audio again.")
+        raise bad(clip, "empty-audio", "is an empty file. Copy the audio again.")
     container = inspect(file)
     file.seek(0)
     path = clip.source if os.name == "nt" else os.fsencode(clip.source)  # each takes any name so
@@ -245,7 +111,7 @@ def _opened_as_sound(clip: Clip, file: IO[bytes]) -> Iterator[tuple[Any, Contain
             f"cannot be read as audio ({error.error_string.rstrip('.')}). "
             "Copy it again, or convert it to WAV, FLAC, MP3 or OGG."
         )
-        raise _bad(clip, "unreadable-audio", reason) from error
+        raise bad(clip, "unreadable-audio", reason) from error
     with sound:
         yield sound, container
 
@@ -258,7 +124,7 @@ def _decode(clip: Clip, sound: Any, container: Container, most_seconds: float) -
     last = total if to_end else first + round(min((clip.duration or 0) * rate, _UNKNOWN_LENGTH))
     at, end, most = min(first, total), min(last, total), most_seconds * rate * clip.speed
     if end - at > most and container.counted and total < _UNKNOWN_LENGTH:
-        raise _too_long(clip, most_seconds)
+        raise too_long(clip, most_seconds)
     size = min(_BLOCK // sound.channels, 60 * rate)  # resampling may make them many more
     try:
         if 0 < first < total:
@@ -269,7 +135,7 @@ def _decode(clip: Clip, sound: Any, container: Container, most_seconds: float) -
                     sound.read(min(size, lead - done), "float32")
         while at < end and len(block := sound.read(min(end - at, size), "float32", True)):
             if (at := at + len(block)) - first > most:
-                raise _too_long(clip, most_seconds)
+                raise too_long(clip, most_seconds)
             yield block
     except require("soundfile", "speech", "Reading audio").LibsndfileError as error:
         raise _cut_short(clip, f"decoding fails ({error.error_string.rstrip('.')})") from error
@@ -283,7 +149,7 @@ def _decode(clip: Clip, sound: Any, container: Container, most_seconds: float) -
             f"{(first if to_end else last) / rate:.2f} s. "
             "Check its times, or copy the audio again."
         )
-        raise _bad(clip, "truncated-audio", reason)
+        raise bad(clip, "truncated-audio", reason)
 
 
 def _lead(sound: Any, first: int) -> int:
@@ -301,10 +167,10 @@ def _mono(clip: Clip, channels: Samples) -> Samples:
     if clip.channel is not None:
         if clip.channel >= count:
             reason = f"has no channel {clip.channel}. It has {count}, numbered from 0."
-            raise _bad(clip, "unreadable-audio", reason)
+            raise bad(clip, "unreadable-audio", reason)
         channels = channels[:, clip.channel, None]
     if not np.isfinite(channels).all():
-        raise _bad(clip, "non-finite-audio", "holds NaN or infinite samples. Make the audio again.")
+        raise bad(clip, "non-finite-audio", "holds NaN or infinite samples. Make the audio again.")
     if channels.shape[1] == 1:
         return channels[:, 0]
     mean: Samples = np.einsum("ij->i", channels / np.float32(count))  # `mean` is slow on short rows

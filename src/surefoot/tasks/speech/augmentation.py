@@ -9,7 +9,8 @@ from numpy.random import Generator
 
 from surefoot.errors import BadExample, InputError
 from surefoot.tasks.speech import audio
-from surefoot.tasks.speech.audio import Clip, Samples
+from surefoot.tasks.speech.audio import Samples
+from surefoot.tasks.speech.clips import Clip
 from surefoot.tasks.speech.manifests import Manifests
 
 _WARP, _BAND, _SPAN = 80, 27, 100

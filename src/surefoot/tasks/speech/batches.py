@@ -13,8 +13,9 @@ from torch import Tensor
 from surefoot.data.rows import DRAW, KEY
 from surefoot.tasks.speech import audio, augmentation
 from surefoot.tasks.speech.alignment import Alignment
-from surefoot.tasks.speech.audio import Clip, Samples
+from surefoot.tasks.speech.audio import Samples
 from surefoot.tasks.speech.augmentation import Noises
+from surefoot.tasks.speech.clips import Clip
 from surefoot.tasks.speech.ctc import Counts
 from surefoot.tasks.speech.filterbank import filterbank
 from surefoot.tasks.speech.presets import RATE

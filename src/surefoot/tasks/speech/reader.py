@@ -16,12 +16,14 @@ from surefoot.errors import BadExample
 from surefoot.protocols import FILTERED, Chunk, Example, Parsed
 from surefoot.tasks.speech import audio, units
 from surefoot.tasks.speech.alignment import HOP, Alignment
-from surefoot.tasks.speech.audio import Clip, Samples
+from surefoot.tasks.speech.audio import Samples
+from surefoot.tasks.speech.clips import MAX_HELD, TOO_LONG, Clip
 from surefoot.tasks.speech.manifests import Manifests
 from surefoot.tasks.speech.presets import RATE
+from surefoot.tasks.speech.stored_features import read_features
 from surefoot.tasks.vocab.files import SPACE
 
-_LONGEST = audio.MAX_HELD / RATE
+_LONGEST = MAX_HELD / RATE
 _VERSION = 2  # raise it when any file would be read differently, to retire cached rows
 
 
@@ -70,7 +72,7 @@ class UtteranceReader:
         try:
             return sound_of(clip, self.run_commands)
         except BadExample as problem:  # one that the user filters out is no fault in the data
-            if problem.code == audio.TOO_LONG and (self.durations[1] or math.inf) <= _LONGEST:
+            if problem.code == TOO_LONG and (self.durations[1] or math.inf) <= _LONGEST:
                 raise BadExample(FILTERED, "It lasts longer than options.max_duration.") from None
             raise
 
@@ -84,7 +86,7 @@ class UtteranceReader:
 def sound_of(clip: Clip, run_commands: bool, speed: float = 1) -> Samples:
     """Its stored features, or else its samples."""
     if clip.features:
-        return audio.read_features(clip)
+        return read_features(clip)
     return audio.read(clip, RATE, speed, run_commands)
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from surefoot.errors import BadExample
-from surefoot.tasks.speech.audio import Clip
+from surefoot.tasks.speech.clips import Clip
 
 
 def part_in(row: Mapping[str, Any], whole: Clip) -> Clip:

@@ -10,7 +10,8 @@ import numpy as np
 from surefoot.errors import BadExample, require
 from surefoot.tasks.graphs import Graph
 from surefoot.tasks.speech.alignment import Alignment
-from surefoot.tasks.speech.audio import Clip, Samples, blocks
+from surefoot.tasks.speech.audio import Samples, blocks
+from surefoot.tasks.speech.clips import Clip
 from surefoot.tasks.speech.decoding import best_prefix, collapse
 from surefoot.tasks.speech.hearing import options, windows_in
 from surefoot.tasks.speech.presets import RATE

@@ -211,7 +211,7 @@ class Speech(Task):
         return [{"audio": c.source, "text": text} for c, text in zip(clips, texts, strict=True)]
 
     def samples(self, model: Recognizer, rows: pa.Table) -> list[dict[str, str]]:
-        from surefoot.tasks.speech.audio import Clip
+        from surefoot.tasks.speech.clips import Clip
         from surefoot.tasks.speech.transcribing import transcribe
 
         clips = [Clip.unpack(clip) for clip in rows["clip"].to_pylist()]

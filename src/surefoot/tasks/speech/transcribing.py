@@ -5,12 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from surefoot.cuts import runs
-from surefoot.tasks.speech.audio import Clip, Samples, blocks, read_features
+from surefoot.tasks.speech.audio import Samples, blocks
 from surefoot.tasks.speech.batches import Collator, pad
+from surefoot.tasks.speech.clips import Clip
 from surefoot.tasks.speech.hearing import windows_in
 from surefoot.tasks.speech.presets import RATE
 from surefoot.tasks.speech.reader import length_of
 from surefoot.tasks.speech.recognizer import Heard, Recognizer
+from surefoot.tasks.speech.stored_features import read_features
 from surefoot.tensors import to_device
 
 _SECONDS_IN_A_BATCH, _SECONDS_HELD = 100, 1000

@@ -13,7 +13,7 @@ from surefoot.data.sources import suffix
 from surefoot.data.tables import SUFFIXES as TABLES
 from surefoot.errors import BadExample
 from surefoot.protocols import Chunk
-from surefoot.tasks.speech.audio import Clip
+from surefoot.tasks.speech.clips import Clip
 from surefoot.tasks.speech.manifests import finding, formats, kaldi, lhotse
 from surefoot.tasks.speech.manifests.fields import Places, named
 

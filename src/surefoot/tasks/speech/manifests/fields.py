@@ -10,7 +10,7 @@ from typing import Any
 from surefoot.data.records import Record
 from surefoot.data.sources import spelled
 from surefoot.errors import BadExample
-from surefoot.tasks.speech.audio import Clip, words_of
+from surefoot.tasks.speech.clips import Clip, words_of
 
 
 class Places:

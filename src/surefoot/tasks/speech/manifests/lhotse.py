@@ -8,10 +8,11 @@ from typing import Any
 from surefoot.data import records
 from surefoot.data.records import Record, Rows
 from surefoot.errors import BadExample
-from surefoot.tasks.speech.audio import ARCHIVES, FILE_EACH, OVERSHOOT, Clip
+from surefoot.tasks.speech.clips import OVERSHOOT, Clip
 from surefoot.tasks.speech.manifests import fields
 from surefoot.tasks.speech.manifests.joining import indexed
 from surefoot.tasks.speech.segments import number_in, segment
+from surefoot.tasks.speech.stored_features import ARCHIVES, FILE_EACH
 
 _FILTERBANKS = "fbank", "kaldi-fbank", "kaldifeat-fbank"
 
