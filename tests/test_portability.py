@@ -17,6 +17,7 @@ for name in "fork", "sched_getaffinity", "sched_setaffinity", "O_TMPFILE", "posi
     vars(os).pop(name, None)
 vars(signal).pop("pthread_sigmask", None)
 # `patch` raises if a name no longer exists, and then the process is missing from the log.
+patch("tempfile._O_TMPFILE_WORKS", False).start()  # a .pth file may have imported it already
 patch("surefoot.utils.oom._CAN_LIMIT", False).start()
 patch("surefoot.utils.oom._HAS_GLIBC", False).start()
 patch("surefoot.utils.oom._STATM", "/no/proc").start()

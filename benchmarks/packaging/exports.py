@@ -141,12 +141,8 @@ def served(folder, name, inputs, format, *also):
 
 
 def translated(folder, inputs, beam, references):
-    if not (converted := folder / "converted").exists():
-        converter = [Path(sys.executable).with_name("ct2-transformers-converter")]
-        converter += ["--model", folder / "ctranslate2", "--output_dir", converted]
-        measure([*converter, "--copy_files", "tokenizer.json", "decoding.json"], folder / "log")
     python, size = environment(folder.parent, "ctranslate2", "ctranslate2", "tokenizers")
-    theirs = consume(python, "ctranslate2", converted, inputs, beam)
+    theirs = consume(python, "ctranslate2", folder / "ctranslate2", inputs, beam)
     ours = predicted(folder, f"texts{beam}", inputs, beam)
     ours["results"] = [{"target": one["target"]} for one in ours["results"]]
     targets = ([one["target"] for one in side["results"]] for side in (theirs, ours))

@@ -1,4 +1,4 @@
-"""Translation and summarisation: speed beside the Trainer, fp16 beside fp32, and from scratch."""
+"""Translation and summarisation: speed beside the Trainer, fp16 beside fp32, and added terms."""
 
 import json
 import math
@@ -21,7 +21,6 @@ from benchmarks.seq2seq.t5_fp16 import first_lines
 
 T5, FLAN = "google-t5/t5-small", "google/flan-t5-small"
 TRANSLATE, PAIRS_A_STEP, STEPS = "translate English to German: ", 32, 30
-LANGUAGES = {"options.source": "en", "options.target": "de"}
 TERMS = {"Hund": "Wauzling", "Hemd": "Knöpfrock", "Straße": "Rollbahnung"}
 SUMMARIES = {"options.prefix": '"summarize:"', "options.eval_target_length": 64}
 
@@ -67,11 +66,10 @@ def our_speed(work, pairs):
 
 def speed(results, work, data):
     pairs = captions(data)
-    for turn in (1, 2):
-        results.get(f"speed {turn}: Surefoot", our_speed, work, pairs)
-        for name, grouped in ("defaults", False), ("length grouping", True):
-            peer = T5, pairs, work / "speed", PAIRS_A_STEP, -1, grouped
-            results.get(f"speed {turn}: Trainer, {name}", seq2seq_peer.train, *peer)
+    results.get("speed: Surefoot", our_speed, work, pairs)
+    for name, grouped in ("defaults", False), ("length grouping", True):
+        peer = T5, pairs, work / "speed", PAIRS_A_STEP, -1, grouped
+        results.get(f"speed: Trainer, {name}", seq2seq_peer.train, *peer)
 
 
 def fine_tuned(work, papers, dtype):
@@ -97,16 +95,6 @@ def summaries(results, work, data):
     pairs = [("summarize: " + " ".join(row["source"]), row["target"][0]) for row in rows]
     peer = FLAN, pairs, work / "speed", 1, 5, False, True, 16
     results.get("SciTLDR: Trainer under fp16 autocast", seq2seq_peer.train, *peer)
-
-
-def from_scratch(work, data):
-    """27 minutes in the loop, so that the whole command ends within 30."""
-    folder, corpus = empty_folder(work / "multi30k"), data / "translation/multi30k"
-    done = train(
-        folder, corpus / "train", corpus / "val", "tiny", LANGUAGES | {"train.minutes": 27}
-    )
-    kept = {key: done[key] for key in ("seconds", "steps", "examples", "incidents", "dev")}
-    return kept | {"test": evaluate(folder / "run", corpus / "test_2016_flickr", folder)}
 
 
 def added_terms(work, data):
@@ -156,7 +144,7 @@ def logits(source, pairs):
 
 
 def main():
-    arguments, parts = parser(__doc__), ["speed", "summaries", "scratch", "terms"]
+    arguments, parts = parser(__doc__), ["speed", "summaries", "terms"]
     arguments.add_argument("data", type=Path, help="folder with translation/ and summarisation/")
     arguments.add_argument("--parts", nargs="+", default=parts, choices=parts)
     args = arguments.parse_args()
@@ -165,8 +153,6 @@ def main():
         speed(results, args.work, args.data)
     if "summaries" in args.parts:
         summaries(results, args.work, args.data)
-    if "scratch" in args.parts:
-        results.get("Multi30k from scratch", from_scratch, args.work, args.data)
     if "terms" in args.parts:
         results.get("Added terms", added_terms, args.work, args.data)
 

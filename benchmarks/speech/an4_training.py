@@ -25,7 +25,15 @@ from surefoot.tasks.speech.features import fbank
 from surefoot.tasks.speech.text import units
 from surefoot.tasks.speech.text.alignment import Alignment
 
-PARTS = ["sizes", "unalignable", "speed", "ctc", "transducer", "wav2vec2"]
+FROM_SCRATCH = {
+    "ctc": {"train.minutes": 14.5},  # the whole command stays under 15
+    "cr-ctc": {"options.cr_ctc": 0.2, "train.minutes": 14.5},
+    "transducer": {"options.loss": "transducer", "train.minutes": 29.3},
+    "both": {"options.loss": "both", "train.epochs": 90},
+    "streaming-ctc": {"model.name": "tiny-streaming", "train.minutes": 14.5},
+    "streaming": {"model.name": "tiny-streaming", "options.loss": "both", "train.epochs": 90},
+}
+PARTS = ["sizes", "unalignable", "speed", *FROM_SCRATCH, "wav2vec2"]
 WAV2VEC2 = "facebook/wav2vec2-base-960h"
 TIMED_STEPS, SKIPPED_STEPS, BATCH_SECONDS = 16, 3, 100
 
@@ -46,16 +54,11 @@ def score(model, file, log, *more):
     return {key: scored[key] for key in ("wer", "cer", "examples", "excluded")}
 
 
-def from_scratch(data, loss):
-    """The whole command, with its reading and evaluations, is held under 30 minutes."""
-    run = data / loss
-    done = train(data, run, {"options.loss": loss, "train.minutes": 29.3})
+def from_scratch(data, name):
+    done = train(data, run := data / name, FROM_SCRATCH[name])
     figures = {key: done[key] for key in ("seconds", "steps", "units", "incidents")}
-    return figures | {
-        f"{split}, beam {beam}": score(run, data / f"{split}.jsonl", data / "log", "--beam", beam)
-        for split in ("dev", "test")
-        for beam in (1, 4)
-    }
+    log = run.with_suffix(".eval")
+    return figures | {split: score(run, data / f"{split}.jsonl", log) for split in ("dev", "test")}
 
 
 def fine_tuned(data):

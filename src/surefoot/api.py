@@ -14,7 +14,7 @@ from surefoot.config.schema import Settings
 from surefoot.data import in_memory
 from surefoot.errors import InputError, did_you_mean
 from surefoot.events import Event, ignore
-from surefoot.exports import Format
+from surefoot.exports import ExportDtype, Format
 from surefoot.launch import supervisor
 from surefoot.protocols import Dtype
 from surefoot.remote import download, publish, urls
@@ -101,13 +101,17 @@ def load(
     device: Device = "auto",
     dtype: Dtype = "fp32",
     beam: int | None = None,
+    options: Mapping[str, Any] | None = None,
 ) -> Model:
-    """Load a run's best model, or a model folder. Name the `task` if it is your own."""
+    """Load a run's best model, or a model folder. Name the `task` if it is your own.
+
+    `options` changes the task's options, as in {"n_best": 4}.
+    """
     for name, value, choices in (("device", device, Device), ("dtype", dtype, Dtype)):
         if value not in get_args(choices):
             raise InputError(f"{name} is {value!r}. {did_you_mean(str(value), get_args(choices))}")
     saved = SavedModel.find(download.model(path), task)
-    saved = saved.with_options({} if beam is None else {"beam": beam})
+    saved = saved.with_options(dict(options or {}) | ({} if beam is None else {"beam": beam}))
 
     from surefoot.inference.predictor import Model
 
@@ -119,12 +123,13 @@ def export(
     out: PathLike,
     *,
     format: Format = "safetensors",
-    dtype: Dtype = "fp32",
+    dtype: ExportDtype = "fp32",
     task: str | None = None,
+    options: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Write a run's best model into the new folder `out`. Returns what `export --json` prints."""
     from surefoot.exports import exporting
 
     with publish.new_folder(out) as local:
-        result = exporting.export(download.model(run), local, format, dtype, task)
+        result = exporting.export(download.model(run), local, format, dtype, task, options or {})
     return result | {"out": urls.url_in(out) or result["out"]}

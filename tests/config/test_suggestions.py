@@ -43,7 +43,7 @@ def test_a_typo_or_another_trainers_name_gets_our_setting(name, meant):
 
 @pytest.mark.parametrize(
     "name",
-    ["optim.beta1", "optim.eps", "optim.momentum", "model.size", "logging_steps", "run_name"],
+    ["optim.eps", "optim.momentum", "model.size", "logging_steps", "run_name"],
 )
 def test_a_setting_that_we_lack_gets_no_guess(name):
     assert "Did you mean" not in refusal(name)

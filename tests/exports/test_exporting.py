@@ -34,7 +34,8 @@ def test_safetensors_are_the_best_weights_in_that_dtype(trained, tmp_path, dtype
     ("options", "message"),
     [
         ({"format": "onyx"}, "Did you mean onnx"),
-        ({"dtype": "int8"}, "dtype is 'int8'"),
+        ({"dtype": "int4"}, "dtype is 'int4'"),
+        ({"dtype": "int8"}, "takes no --dtype int8"),
         ({"format": "ctranslate2"}, "Use --format safetensors or onnx or spacy"),
         ({"format": "onnx", "dtype": "fp16"}, "takes no --dtype fp16"),
     ],

@@ -9,8 +9,6 @@ import transformers
 from ctranslate2.converters import TransformersConverter
 
 import surefoot
-from surefoot import api
-from surefoot.cli.export import export
 from surefoot.exports import ctranslate2 as ctranslate2_export
 from surefoot.fp16 import hf_model, repair
 from surefoot.tasks.model_folder import SavedModel
@@ -27,9 +25,7 @@ OPTIONS = {"beam": 1, "max_source_length": 16, "max_target_length": 8, "prefix":
 
 
 def translate_as_documented(out, sources):
-    """Convert, and then run the example in docs/export.md."""
-    kept = ["tokenizer.json", "decoding.json"]
-    TransformersConverter(str(out), copy_files=kept).convert(str(out.with_name("converted")))
+    """Run the example in docs/export.md."""
     blocks = (ROOT / "docs/export.md").read_text().split("```")
     example = next(block for block in blocks if "translate_batch(" in block)
     names = {}
@@ -167,10 +163,25 @@ def test_a_marian_with_another_vocabulary_is_refused(tmp_path):
         surefoot.export(model, tmp_path / "out", format="ctranslate2")
 
 
-@pytest.mark.parametrize("names", [["decoding.json"], ["tokenizer.json", "decoding.json"]])
-def test_the_suggested_command_copies_only_files_that_exist(names, tmp_path, monkeypatch, capsys):
-    for name in names:
-        (tmp_path / name).touch()
-    monkeypatch.setattr(api, "export", lambda *_, **__: {"step": 1, "bytes": 1, "notes": []})
-    export("run", str(tmp_path), "ctranslate2")
-    assert capsys.readouterr().out.partition("--copy_files")[2].split() == names
+@pytest.mark.slow
+def test_an_int8_export_is_smaller_and_predict_gives_its_outputs(tmp_path):
+    model, out = from_scratch(tmp_path), tmp_path / "out"
+    surefoot.export(model, out, format="ctranslate2", dtype="int8")
+    assert (out / "model.bin").stat().st_size < (out / "model.safetensors").stat().st_size / 2
+    loaded = surefoot.load(out)
+    loaded.module.passes = None  # so that the fp32 weights cannot be what translates
+    targets = [one["target"] for one in loaded.predict(SOURCES)]
+    assert targets == translate_as_documented(out, SOURCES) and len(set(targets)) > 1
+    with pytest.raises(surefoot.InputError, match="is an int8 export"):
+        surefoot.export(out, tmp_path / "again")
+
+
+@pytest.mark.slow
+def test_ctranslate2s_converter_still_takes_an_export(tmp_path):
+    surefoot.export(fine_tuned(tmp_path, "t5"), tmp_path / "first", format="ctranslate2")
+    converter = TransformersConverter(
+        str(tmp_path / "first"), copy_files=["tokenizer.json", "decoding.json"]
+    )
+    converter.convert(str(tmp_path / "out"))
+    expected = [one["target"] for one in surefoot.load(tmp_path / "model").predict(SOURCES)]
+    assert translate_as_documented(tmp_path / "out", SOURCES) == expected

@@ -118,8 +118,8 @@ def test_only_a_list_of_errors_is_replaced(trained, tmp_path):
 @pytest.mark.slow
 def test_speech_errors_add_up_and_stay_with_their_rows(recordings, tmp_path):
     settings = {"train.steps": 2, "batch.size": 10, "options.units": "characters"}
-    settings |= {"report.ranking_time": 1000}
-    settings |= {"optim.lr": 1e-9}  # an untrained model says something else for each utterance
+    settings |= {"report.ranking_time": 1000, "options.loss": "transducer"}
+    settings |= {"optim.lr": 1e-9}  # an untrained transducer says something else for each row
     data = {"train": recordings / "dev.jsonl", "dev": recordings / "dev.jsonl", "workers": 1}
     surefoot.train(
         task="speech", **data, out=(run := tmp_path / "run"), settings=settings, quiet=True

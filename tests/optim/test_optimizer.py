@@ -18,13 +18,13 @@ def test_steps_match_torchs_own_optimizers(name, dtype):
     ours = nn.Sequential(nn.Embedding(20, 1, sparse=True), nn.Linear(1, 3)).to(dtype)
     theirs = copy.deepcopy(ours)
     optimizer, peers = (
-        Optimizer.of(ours, Optim(name=name, **RATES)),
+        Optimizer.of(ours, Optim(name=name, beta1=0.8, beta2=0.9, **RATES)),
         [torch.optim.SGD(theirs.parameters(), 0.05)],
     )
     if name == "adamw":
         groups = [{"params": [theirs[1].weight]}, {"params": [theirs[1].bias], "weight_decay": 0}]
         peers = [
-            torch.optim.AdamW(groups, 0.05),
+            torch.optim.AdamW(groups, 0.05, (0.8, 0.9)),
             torch.optim.Adagrad([theirs[0].weight], 0.25, eps=1e-3),
         ]
     for _ in range(10):

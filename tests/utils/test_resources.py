@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -54,3 +56,12 @@ def test_a_control_group_may_have_any_name(container, tmp_path):
     container({"cpu.max": "200000 100000"})
     (tmp_path / "membership").write_bytes(b"0::/caf\xe9\n")
     assert resources.cores() == 2
+
+
+def test_pyarrow_leaves_pandas_unloaded_until_it_is_asked_for():
+    code = (
+        "import sys, pyarrow; from surefoot.utils.resources import keep_pandas_unloaded as keep; "
+        "keep(); rows = pyarrow.table({'a': [1]}); assert 'pandas' not in sys.modules; "
+        "assert rows.to_pandas()['a'][0] == 1"
+    )
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 import sys
 from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -78,6 +79,10 @@ def predict(
     device: options.Device = "auto",
     dtype: options.Dtype = "fp32",
     beam: options.Beam = None,
+    format: Annotated[
+        Literal["json", "srt", "vtt"],
+        typer.Option(metavar="NAME", help="json, or srt or vtt for one recording's subtitles."),
+    ] = "json",
     assignments: Set = None,
 ) -> None:
     """Run a model, and print a line of JSON for each input, in order."""
@@ -97,14 +102,21 @@ def predict(
     chosen, settings = split_settings(
         overrides, "predict", "data.columns", "data.encoding", "memory.limit"
     )
-    saved = SavedModel.find(download.model(model), task).with_options(chosen)
+    saved = SavedModel.find(download.model(model), task)
+    if format != "json" and saved.task_config.name != "speech":
+        raise InputError(f"--format {format} is for speech models. Leave it out.")
+    saved = saved.with_options(chosen | ({} if format == "json" else {"timestamps": True}))
     local = Path(*local_data(saved.task_config, [source], ignore)) if source else None
     loaded, its_task, bad = Model(saved, device, dtype), saved.task_config.create(), 0
     read_inputs = its_task.build_data_format().read_inputs
     limit = memory_limit_for(pick_device(device_for(its_task, device)), memory_limit(settings))
     report = partial(print, file=sys.stderr)
     with input_files(its_task, local, settings, report, saved.columns) as files:
-        for path, inputs in ((file, some) for file in files for some in read_inputs(file)):
+        batches = ((file, some) for file in files for some in read_inputs(file))
+        if format != "json":
+            every = (one for _, some in batches for _, one in some)
+            _write_subtitles(loaded, list(islice(every, 2)), limit, format)
+        for path, inputs in batches:
             lines, results = [], _predict(loaded, [one for _, one in inputs], limit)
             where = urls.origin(str(path))
             for (line, _), result in zip(inputs, results, strict=True):
@@ -117,6 +129,18 @@ def predict(
             _write(b"".join(lines))
     if bad:
         raise InputError(f'Bad inputs: {bad:,}. Each has a line with "error" in its place.')
+
+
+def _write_subtitles(
+    model: Model, inputs: list[Any], limit: int | None, format: Literal["srt", "vtt"]
+) -> None:
+    from surefoot.tasks.speech.text.subtitles import subtitles
+
+    if len(inputs) != 1:
+        raise InputError(f"--format {format} takes one recording. Run it once for each.")
+    if isinstance(result := _predict(model, inputs, limit)[0], BadExample):
+        raise InputError(result.message)
+    _write(subtitles(result["words"], result["text"], format).encode())
 
 
 def _write(lines: bytes) -> None:

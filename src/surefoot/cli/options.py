@@ -43,7 +43,7 @@ Model = Annotated[
     Option(
         metavar="NAME",
         help="A Hugging Face name, a folder or a preset: fast or accurate for tagging; "
-        "tiny, small or base for seq2seq; tiny, small, medium or large for speech.",
+        "tiny, small, base or lstm for seq2seq; tiny, small, medium or large for speech.",
     ),
 ]
 Out = Annotated[

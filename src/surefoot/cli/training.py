@@ -178,7 +178,9 @@ def _train(settings: Settings, fresh: bool, as_json: bool) -> None:
     from surefoot.api import train_with
     from surefoot.run.job import run_folder
     from surefoot.run.warm_start import with_task_from_model
+    from surefoot.utils.resources import keep_pandas_unloaded
 
+    keep_pandas_unloaded()
     summary = train_with(settings, fresh)
     if "rank" not in summary:  # only rank 0 prints the summary
         print(to_json(summary) if as_json else formatting.summary(summary), flush=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 from surefoot.config.schema import Settings
 from surefoot.data.corpus import Problem
-from surefoot.data.split_checks import labels_only_in_dev, rows_in_both
+from surefoot.data.split_checks import doubtful_rows, labels_only_in_dev, rows_in_both
 from surefoot.errors import InputError
 from surefoot.events import Event, Listener
 from surefoot.launch.command_workers import dry_run
@@ -38,8 +38,11 @@ def check(
         inputs = read_datasets(folder, given, cache, fresh)
         problems = inputs.problems()
         train, dev = inputs.splits["train"], inputs.splits.get("dev")
+        data_format = given.task_config.create().build_data_format()
+        for name, corpus in inputs.splits.items():
+            if corpus.examples and (find := data_format.doubts(corpus)):
+                problems = chain(problems, doubtful_rows(name, corpus, find))
         if dev and train.examples:
-            data_format = given.task_config.create().build_data_format()
             problems = chain(
                 problems, labels_only_in_dev(train, dev, data_format), rows_in_both(train, dev)
             )

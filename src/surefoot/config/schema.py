@@ -107,6 +107,8 @@ class Model(Section):
     """Replaces all of the model's own dropout rates. 0 turns off all training noise."""
     init_from: str | None = None
     """A run, model, checkpoint or weights file to take the initial weights from (`--init-from`)."""
+    freeze: Paths | None = None
+    """The [layers to freeze](training.md#freeze-layers), by name, such as `[encoder]`."""
     lora: Count | None = None
     """The rank of [LoRA](lora.md) adapters, such as 16. They are trained in place of the pretrained
     model's weights. Off by default."""
@@ -188,6 +190,10 @@ class Optim(Section):
     """`eden` also multiplies it by (1 + (completed epochs / eden_epochs)²)^-0.25."""
     eden_warmup: Count = 500
     """The steps over which `eden` rises from half the learning rate. It replaces `optim.warmup`."""
+    beta1: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    """The decay of `adamw`'s moving mean of gradients."""
+    beta2: Annotated[float, Field(ge=0, lt=1)] = 0.999
+    """The decay of `adamw`'s moving mean of squared gradients."""
     clip_norm: Annotated[float, Field(ge=0)] = 1.0
     """Gradient clipping: the largest gradient norm. 0 turns clipping off."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.01

@@ -61,7 +61,7 @@ CAVEATS = {
     "parallel.workers": "It counts training processes, not data-loading processes.",
     "device": "It is auto, cpu or cuda.",
 }
-# These say too little without their section: `optim.beta1` is not `precision.beta1`.
+# These say too little without their section: `model.size` is not `batch.size`.
 _NEED_THEIR_SECTION = (
     "address beta1 beta2 every index limit merge mode name reduce role size weights".split()
 )

@@ -1,6 +1,6 @@
-"""Checks that compare the dev set with the training set."""
+"""Checks of the usable rows: within a split, and of the dev set against the training set."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +14,14 @@ from surefoot.protocols import Reader, Rejected
 _KEYS_AT_ONCE = 1 << 21
 
 
+def doubtful_rows(
+    split: str, corpus: Corpus, find: Callable[[pa.Table], Sequence[tuple[int, str, str]]]
+) -> Iterator[Problem]:
+    """Yield a problem for each row, code and message that `find` gives for a block of rows."""
+    for file, rows in _blocks(corpus):
+        yield from (_problem(split, file, rows, *doubt) for doubt in find(rows))
+
+
 def labels_only_in_dev(train: Corpus, dev: Corpus, reader: Reader) -> Iterator[Problem]:
     """Yield a problem for each use of a label that the training set lacks."""
     unseen = pa.array(sorted(dev.labels.keys() - train.labels.keys()), pa.string())
@@ -25,7 +33,7 @@ def labels_only_in_dev(train: Corpus, dev: Corpus, reader: Reader) -> Iterator[P
                 f"The label {label!r} is not in the training data, so it is never predicted. "
                 "Check its spelling, or add training rows that have it."
             )
-            yield _dev_problem(file, rows, row, "label-only-in-dev", message)
+            yield _problem("dev", file, rows, row, "label-only-in-dev", message)
 
 
 def rows_in_both(train: Corpus, dev: Corpus) -> Iterator[Problem]:
@@ -44,7 +52,7 @@ def rows_in_both(train: Corpus, dev: Corpus) -> Iterator[Problem]:
         for file, rows in _blocks(dev) if len(keys) else ():
             for row in _find(keys, rows[KEY].to_numpy())[0]:
                 message = "It is in the training data too, which inflates the score. Remove one."
-                yield _dev_problem(file, rows, row, "in-train-and-dev", message)
+                yield _problem("dev", file, rows, row, "in-train-and-dev", message)
 
 
 def _find(
@@ -67,6 +75,6 @@ def _blocks(corpus: Corpus) -> Iterator[tuple[str, pa.Table]]:
         yield corpus.entries[block["entry"]].file, corpus.read([number])
 
 
-def _dev_problem(file: str, rows: pa.Table, row: int, code: str, message: str) -> Problem:
+def _problem(split: str, file: str, rows: pa.Table, row: int, code: str, message: str) -> Problem:
     line, name = rows[LINE][row].as_py(), rows[ID][row].as_py()
-    return problem("dev", file, Rejected(line, code, message, name))
+    return problem(split, file, Rejected(line, code, message, name))

@@ -6,4 +6,5 @@
 
 from typing import Literal
 
-Format = Literal["safetensors", "onnx", "spacy", "ctranslate2"]
+Format = Literal["safetensors", "onnx", "spacy", "ctranslate2", "sherpa-onnx"]
+ExportDtype = Literal["fp32", "bf16", "fp16", "int8"]

@@ -1,10 +1,9 @@
-"""Export a seq2seq model as a folder for CTranslate2's converter.
+"""Export a seq2seq model as a folder that both CTranslate2 and transformers load.
 
 The converter makes assumptions about each architecture that a trained model may not meet. They are
 made true here, without changing what the model computes.
 """
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -16,37 +15,34 @@ from numpy.typing import NDArray
 
 from surefoot.errors import InputError
 from surefoot.exports.result import ExportResult, check_agreement
+from surefoot.tasks.base import INT8
 from surefoot.tasks.model_folder import SavedModel
 from surefoot.tasks.seq2seq import factory, hf_models
 from surefoot.tasks.seq2seq.data_format import encode
+from surefoot.tasks.seq2seq.decoding.int8 import DECODING
+from surefoot.tasks.seq2seq.presets import LSTM_TYPE
 from surefoot.tasks.seq2seq.translator import Translator
-from surefoot.utils.files import delete, write_json
+from surefoot.utils.files import delete, read_json, write_json
 
-DECODING = "decoding.json"
 FORMAT = 1
 _NORMS = {"bart": (False, True), "mbart": (True, True), "pegasus": (True, False)}
 """Whether a norm comes before each block, and whether one follows the embeddings."""
 _PROBES = "a man is here .", "Two of the dogs ran to 12 red houses, and one stayed."
 
 
-def write(saved: SavedModel, folder: Path) -> ExportResult:
-    """Save the model, then convert it on trial and check that CTranslate2's scores agree."""
+def write(saved: SavedModel, folder: Path, int8: bool = False) -> ExportResult:
+    """Save and convert the model, and check that CTranslate2's scores agree in fp32."""
     model = factory.load_as_stored(str(saved.folder)).eval()  # so that a repair for fp16 stays in
+    if model.network.config.model_type == LSTM_TYPE:
+        raise InputError("CTranslate2 has no recurrent models. Use --format safetensors.")
     task: Any = saved.task_config.create()
     beam, limits = task.decoding(model, saved.spec)
     probes = [(ids, _log_probabilities(model, ids)) for ids in _probes(model)]
     _adapt_for_converter(model.network, model.tokenizer)
     hf_models.save(model.network, model.tokenizer, folder)
 
-    converted = folder / ".converted"
-    try:
-        TransformersConverter(str(folder)).convert(str(converted))
-    except (ValueError, KeyError, AttributeError, NotImplementedError) as error:
-        raise InputError(
-            f"CTranslate2's converter refuses this {model.network.config.model_type} model: "
-            f"{str(error).partition(' (supported')[0]:.200}. Use --format safetensors."
-        ) from error
-    starts = json.loads((converted / "config.json").read_bytes())["decoder_start_token"]
+    converted = _convert(model, folder, None)
+    starts = read_json(converted / "config.json")["decoder_start_token"]
     start = [] if starts else [_decoder_start_id(model.network)]  # mBART is told where to start
     translator = ctranslate2.Translator(str(converted), intra_threads=torch.get_num_threads())
     names, pairs = model.tokenizer.convert_ids_to_tokens, []
@@ -55,11 +51,31 @@ def write(saved: SavedModel, folder: Path) -> ExportResult:
         pairs.append((ours, np.array(scored.log_probs)))
     difference = check_agreement(pairs, "CTranslate2")
     del translator
-    delete(converted)
 
+    converted = _convert(model, folder, "int8") if int8 else converted
+    for file in converted.iterdir():
+        if file.name == "config.json":  # each library ignores the other's keys
+            write_json(folder / file.name, read_json(file) | read_json(folder / file.name))
+        else:
+            file.rename(folder / file.name)
+    delete(converted)
     write_json(folder / DECODING, _decoding(model, beam, limits, start))
-    about = {"task": "seq2seq", "arguments": dict(saved.task_config.arguments), "spec": saved.spec}
+    spec = saved.spec | ({INT8: True} if int8 else {})
+    about = {"task": "seq2seq", "arguments": dict(saved.task_config.arguments), "spec": spec}
     return ExportResult(about, [], difference)
+
+
+def _convert(model: Translator, folder: Path, quantization: str | None) -> Path:
+    """Convert the model in `folder` into a subfolder, and return that."""
+    converted = folder / ".converted"
+    try:
+        TransformersConverter(str(folder)).convert(str(converted), None, quantization, force=True)
+    except (ValueError, KeyError, AttributeError, NotImplementedError) as error:
+        raise InputError(
+            f"CTranslate2's converter refuses this {model.network.config.model_type} model: "
+            f"{str(error).partition(' (supported')[0]:.200}. Use --format safetensors."
+        ) from error
+    return converted
 
 
 def _decoder_start_id(network: Any) -> int:

@@ -2,18 +2,18 @@
 
 import shlex
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 from surefoot.errors import InputError, did_you_mean, require
-from surefoot.exports import Format, wheel
+from surefoot.exports import ExportDtype, Format, wheel
 from surefoot.exports.result import ExportResult
-from surefoot.protocols import Dtype
 from surefoot.tasks import lora
-from surefoot.tasks.base import refuse_onnx_export
+from surefoot.tasks.base import refuse_serving_export
 from surefoot.tasks.lora import base_model
 from surefoot.tasks.model_folder import (
     METADATA_FILE,
@@ -46,23 +46,26 @@ class _Target(NamedTuple):
     tasks: tuple[str, ...]
     libraries: dict[str, str]
     """Each required library, with the extra that installs it."""
-    why_fp32_only: str
+    dtypes: tuple[str, ...] = ("fp32",)
+    options: tuple[str, ...] = ()
+    """The task's options that shape the export, and so may be set for it."""
 
 
-_ONNX_IS_FP32 = "ONNX Runtime computes in fp32 on a CPU."
 _TARGETS = {
-    "onnx": _Target(("tagging", "speech"), _ONNX, _ONNX_IS_FP32),
-    "spacy": _Target(("tagging",), {"spacy": "spacy", **_ONNX}, _ONNX_IS_FP32),
-    "ctranslate2": _Target(
-        ("seq2seq",),
-        {"ctranslate2": "ctranslate2"},
-        "The converter's --quantization chooses the precision.",
+    "onnx": _Target(("tagging", "speech"), _ONNX),
+    "spacy": _Target(("tagging",), {"spacy": "spacy", **_ONNX}),
+    "ctranslate2": _Target(("seq2seq",), {"ctranslate2": "ctranslate2"}, ("fp32", "int8")),
+    "sherpa-onnx": _Target(
+        ("speech",),
+        dict.fromkeys(["sherpa_onnx", *_ONNX], "sherpa-onnx"),
+        ("fp32", "int8"),
+        ("head", "chunk_ms", "left_context_ms", "max_symbols_per_frame"),
     ),
 }
 
 
 def export(
-    path: Path, out: Path, format: str, dtype: str, task: str | None = None
+    path: Path, out: Path, format: str, dtype: str, task: str | None, options: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Export the model at `path` to the new folder `out`, atomically. Return a summary.
 
@@ -70,12 +73,13 @@ def export(
     """
     for name, value, choices in (
         ("format", format, get_args(Format)),
-        ("dtype", dtype, get_args(Dtype)),
+        ("dtype", dtype, get_args(ExportDtype)),
     ):
         if value not in choices:
             raise InputError(f"{name} is {value!r}. {did_you_mean(str(value), choices)}")
     folder, about = _find(path)
     _refuse_mismatch(path, about, format, dtype)
+    _refuse_options(options, format)
     if out.resolve().is_relative_to(folder.resolve()):
         raise InputError(f"{out} is inside the model's own folder. Name another with --out.")
     private = no_more_readable_than([folder / METADATA_FILE, lora.weights_file(folder)], out)
@@ -84,7 +88,7 @@ def export(
         if format == "safetensors":
             written = _convert(source, about, dtype, draft, path)
         else:
-            written = _write(source, about["task"], format, draft)
+            written = _write(source, about["task"], format, dtype, draft, options)
         step = (about.get("best") or about.get("exported") or {}).get("step")
         exported = {"format": format, "dtype": dtype, "step": step}
         origin = {key: about[key] for key in ("columns", "training", "derived") if key in about}
@@ -106,8 +110,11 @@ def _find(path: Path) -> tuple[Path, dict[str, Any]]:
 
 def _refuse_mismatch(path: Path, about: dict[str, Any], format: str, dtype: str) -> None:
     """Refuse a task or dtype that the format does not take, or a missing library."""
-    refuse_onnx_export(path, about["spec"])
+    refuse_serving_export(path, about["spec"])
     if not (target := _TARGETS.get(format)):
+        if dtype == "int8":
+            takers = " or ".join(name for name, one in _TARGETS.items() if dtype in one.dtypes)
+            raise InputError(f"The format {format} takes no --dtype int8. Use --format {takers}.")
         return
     if (task := about["task"]) not in target.tasks:
         others = ["safetensors", *(name for name, one in _TARGETS.items() if task in one.tasks)]
@@ -115,10 +122,18 @@ def _refuse_mismatch(path: Path, about: dict[str, Any], format: str, dtype: str)
             f"The format {format} is for {' and '.join(target.tasks)}, and the task of {path} "
             f"is {task}. Use --format {' or '.join(others)}."
         )
-    if dtype != "fp32":
-        raise InputError(f"The format {format} takes no --dtype {dtype}. {target.why_fp32_only}")
+    if dtype not in target.dtypes:
+        choices = " or ".join(target.dtypes)
+        raise InputError(f"The format {format} takes no --dtype {dtype}. Use {choices}.")
     for library, extra in target.libraries.items():
         require(library, extra, f"The format {format}")
+
+
+def _refuse_options(options: Mapping[str, Any], format: str) -> None:
+    taken = _TARGETS[format].options if format in _TARGETS else ()
+    for name in sorted(options.keys() - taken):
+        hint = did_you_mean(name, taken) if taken else "Leave it out."
+        raise InputError(f"The format {format} takes no options.{name}. {hint}")
 
 
 @contextmanager
@@ -196,9 +211,12 @@ def _is_repaired(source: Path) -> bool:
     return "fp16_repair" in read_json(source / "config.json")
 
 
-def _write(source: Path, task: str, format: str, draft: Path) -> ExportResult:
-    write = _writer_for(format, task)
+def _write(
+    source: Path, task: str, format: str, dtype: str, draft: Path, options: Mapping[str, Any]
+) -> ExportResult:
+    write = _writer_for(format, task, dtype)
     saved = SavedModel.find(source)
+    saved = saved.with_options(options) if options else saved
     draft.mkdir()
     with writing_tensors(draft):
         written = write(saved, draft)
@@ -207,12 +225,16 @@ def _write(source: Path, task: str, format: str, draft: Path) -> ExportResult:
     return written
 
 
-def _writer_for(format: str, task: str) -> Callable[[SavedModel, Path], ExportResult]:
+def _writer_for(format: str, task: str, dtype: str) -> Callable[[SavedModel, Path], ExportResult]:
     """Return the function that writes this format. Each imports heavy, optional libraries."""
     if format == "ctranslate2":
         from surefoot.exports import ctranslate2
 
-        return ctranslate2.write
+        return partial(ctranslate2.write, int8=dtype == "int8")
+    if format == "sherpa-onnx":
+        from surefoot.exports import sherpa
+
+        return partial(sherpa.write, int8=dtype == "int8")
     if format == "spacy":
         from surefoot.exports import spacy_pipeline
 

@@ -2,8 +2,9 @@
 
 import logging
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import zip_longest
 from pathlib import Path
 
 import torch
@@ -13,8 +14,19 @@ from surefoot.errors import InputError
 from surefoot.tasks.onnx_session import GRAPH
 
 OPSET = 18
-Axes = list[str]
-"""The names of a tensor's leading axes, which are dynamic."""
+Axes = Sequence[str | None]
+"""The names of a tensor's leading axes. Those with a name are dynamic."""
+
+
+class _Listed(nn.Module):
+    """Takes a module's inputs as one list, so that it may have any number of them."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, inputs: list[Tensor]) -> object:
+        return self.module(*inputs)
 
 
 def trace(
@@ -22,17 +34,19 @@ def trace(
     inputs: Mapping[str, tuple[Tensor, Axes]],
     outputs: Mapping[str, Axes],
     folder: Path,
+    name: str = GRAPH,
+    metadata: Mapping[str, object] | None = None,
 ) -> None:
     """Write `module` to `folder`. `inputs` gives each input's example tensor and dynamic axes."""
     samples, axes = zip(*inputs.values(), strict=True)
     try:
-        with torch.no_grad(), _quiet():
+        with torch.no_grad(), quiet():
             program = torch.onnx.export(
-                module.eval(),
-                samples,
+                _Listed(module).eval(),
+                (list(samples),),
                 input_names=list(inputs),
                 output_names=list(outputs),
-                dynamic_shapes=[dict.fromkeys(range(len(a)), torch.export.Dim.AUTO) for a in axes],
+                dynamic_shapes=[[dict.fromkeys(_dynamic(a), torch.export.Dim.AUTO) for a in axes]],
                 opset_version=OPSET,
                 dynamo=True,
                 verbose=False,
@@ -47,19 +61,24 @@ def trace(
     ends = zip([*graph.inputs, *graph.outputs], [*axes, *outputs.values()], strict=True)
     for value, names in ends:
         assert value.shape is not None
-        if value.is_graph_input() and any(map(value.shape.is_static, range(len(names)))):
+        if value.is_graph_input() and any(map(value.shape.is_static, _dynamic(names))):
             raise InputError(
                 f"This model's graph would take {value.name} of one size only. "
                 "Use --format safetensors."
             )
-        value.shape = type(value.shape)([*names, *value.shape[len(names) :]])
+        value.shape = type(value.shape)([a or b for a, b in zip_longest(names, value.shape)])
     for node in graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with absolute paths
-    program.save(folder / GRAPH)  # past 2 GB, the weights go into a file beside it
+    program.model.metadata_props.update({k: str(v) for k, v in (metadata or {}).items()})
+    program.save(folder / name)  # past 2 GB, the weights go into a file beside it
+
+
+def _dynamic(axes: Axes) -> list[int]:
+    return [number for number, name in enumerate(axes) if name]
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """Hide the exporter's warnings about its internals. The export is verified afterwards."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)

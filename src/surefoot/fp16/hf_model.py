@@ -11,7 +11,7 @@ from surefoot.errors import InputError
 from surefoot.fp16 import samples
 from surefoot.fp16.samples import Inputs
 from surefoot.tasks import huggingface
-from surefoot.tasks.base import refuse_onnx_export
+from surefoot.tasks.base import refuse_serving_export
 from surefoot.tasks.model_folder import METADATA_FILE, SavedModel
 from surefoot.tasks.vocab import tokenizer
 from surefoot.utils.run_paths import MODEL
@@ -49,7 +49,7 @@ def load(name: str, data: str | None, overrides: Mapping[str, Any]) -> LoadedMod
     saved = SavedModel.find(Path(name)) if ours else None
     source, options = str(saved.folder) if saved else name, dict(given)
     if saved:
-        refuse_onnx_export(Path(name), saved.spec)
+        refuse_serving_export(Path(name), saved.spec)
         saved.refuse_damage()
         options = {k: v for k in _OPTIONS if (v := saved.task_config.arguments.get(k))} | given
     network = load_network(source)

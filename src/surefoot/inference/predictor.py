@@ -14,9 +14,10 @@ from surefoot.config.schema import Settings, read_options
 from surefoot.data import options
 from surefoot.data.formats import renaming
 from surefoot.data.formats.predict_inputs import STDIN
-from surefoot.errors import GaveUp
+from surefoot.errors import GaveUp, InputError
 from surefoot.inference.scorer import precision
 from surefoot.tasks.base import Task, device_for
+from surefoot.tasks.mixins import Streams
 from surefoot.tasks.model_folder import SavedModel
 from surefoot.utils.tensors import pick_device
 
@@ -50,15 +51,28 @@ class Model:
     def stream(self, inputs: Iterable[Input]) -> Iterator[dict[str, Any]]:
         """Yield results in input order, for any number of inputs. A record's `id` is passed on."""
         for batch in _batches(map(self._renamed, inputs)):
-            try:
-                with torch.inference_mode(), precision(self._device, self._dtype):
-                    results = self._task.predict(self.module, batch)
-            except FloatingPointError as error:
-                hint = "Train it again" if self._dtype == "fp32" else "Use dtype fp32"
-                raise GaveUp(f"Cannot predict: {error}. {hint}.") from error
+            with self._running():
+                results = self._task.predict(self.module, batch)
             for given, result in zip(batch, results, strict=True):
                 named = not isinstance(given, str) and given.get("id") is not None
                 yield {"id": given["id"], **result} if named else result  # type: ignore[index]
+
+    def create_stream(self, sample_rate: int = 16_000) -> Any:
+        """Start transcribing live audio, with a streaming speech model."""
+        if not isinstance(self._task, Streams):
+            raise InputError(
+                "create_stream is for a streaming speech model. Use predict or stream."
+            )
+        return self._task.create_stream(self.module, sample_rate, self._running)
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        try:
+            with torch.inference_mode(), precision(self._device, self._dtype):
+                yield
+        except FloatingPointError as error:
+            hint = "Train it again" if self._dtype == "fp32" else "Use dtype fp32"
+            raise GaveUp(f"Cannot predict: {error}. {hint}.") from error
 
     def _renamed(self, given: Input) -> Input:
         """Give a record's columns the names that the task reads."""

@@ -41,7 +41,7 @@ class Optimizer:
         self._sgd, self._decay = settings.name == "sgd", settings.weight_decay
         self._factored, self._scaled = settings.name == "adafactor", settings.name == "scaled-adam"
         self.configured_lrs = settings.lr, settings.lr if self._sgd else settings.sparse_lr
-        self.peak_lrs = list(self.configured_lrs)
+        self.peak_lrs, self._betas = list(self.configured_lrs), (settings.beta1, settings.beta2)
         self._eps, self.named, self.sparse_ids = settings.sparse_eps, named, tables
         dense, sparse = ([p for p in named.values() if (id(p) in tables) == s] for s in (0, 1))
         self.param_groups: list[dict[str, Any]] = [{"params": dense}, {"params": sparse}]
@@ -121,8 +121,8 @@ class Optimizer:
             [self.state[parameter]["step"] for parameter in used],
             fused=True,
             amsgrad=False,
-            beta1=0.9,
-            beta2=0.999,
+            beta1=self._betas[0],
+            beta2=self._betas[1],
             lr=lr,
             weight_decay=weight_decay,
             eps=1e-8,

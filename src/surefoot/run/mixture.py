@@ -72,7 +72,7 @@ class Mix:
         """Return a sentence that says how much of an epoch comes from each corpus."""
         total = self.as_corpus().units
         descriptions = [
-            f"{corpus.units * count / total:.0%} from {name} ({count:.2g} times its size)"
+            f"{corpus.units * count / total:.0%} from {name} ({count:.0%} of its rows)"
             for (corpus, count), name in zip(self._passes(), self.names, strict=True)
         ]
         return f"An epoch has {total:,.0f} {unit}: {', '.join(descriptions)}."

@@ -24,12 +24,13 @@ from surefoot.tasks.model_folder import find_damage, read_metadata
 from surefoot.tasks.registry import ReaderFactory
 
 _GIVEN_AS_FLAGS = ("task", "out", "model.init_from", "data.train", "data.dev")
-_OPTIONAL = ("options.", "model.lora")  # a record may lack them
+_OPTIONAL = ("options.", "model.lora", "model.freeze")  # a record may lack them
 
 
 def read_datasets(folder: RunFolder, given: Settings, cache: Cache, fresh: bool) -> Datasets:
     """Read the data with the vocabulary of the run that is resumed, or with a new one."""
     folder.check_apart_from([*given.data.train, *given.data.dev])
+    _refuse_predict_options(given)
     record = None
     with suppress(InputError):  # `resolve_job` says what is wrong with the folder
         record = None if fresh else folder.record()
@@ -46,6 +47,13 @@ def read_datasets(folder: RunFolder, given: Settings, cache: Cache, fresh: bool)
         return ReaderFactory(given.task_config, vocabulary, earlier.folder if earlier else None)
 
     return Datasets.of_run(given, cache, make_reader, record["data"] if record else None)
+
+
+def _refuse_predict_options(given: Settings) -> None:
+    defaults = given.task_config.defaults()
+    for name in given.task_config.create().only_for_predict:
+        if name in given.options and given.options[name] != defaults.get(f"options.{name}"):
+            raise InputError(f"options.{name} is not for training. Give it to `predict` instead.")
 
 
 def _base_with(given: Settings, record: dict[str, Any]) -> Path | None:
@@ -114,9 +122,10 @@ def _kept(record: dict[str, Any], given: Settings) -> dict[str, Any]:
     free, named = _steerable(given), flatten(given.model_dump(exclude_unset=True))
     free |= {"model.name"} if record["settings"].get("model.lora") else set()
     was_chosen = {*record["chosen"], *record.get("steered", {})}
+    older = {"optim.beta2": Settings().optim.beta2}  # what a run from before the setting had
     return {
         key: value
-        for key, value in (record["settings"] | record.get("steered", {})).items()
+        for key, value in (older | record["settings"] | record.get("steered", {})).items()
         if key not in was_chosen or (key in free and key not in named and value is not None)
     }
 

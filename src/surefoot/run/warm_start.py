@@ -15,7 +15,7 @@ from surefoot.remote import urls
 from surefoot.run.folder import RunFolder
 from surefoot.run.job import is_replay, run_folder
 from surefoot.tasks import lora
-from surefoot.tasks.base import Spec, Task, refuse_onnx_export
+from surefoot.tasks.base import Spec, Task, refuse_serving_export
 from surefoot.tasks.lora import base_copy, base_model
 from surefoot.tasks.mixins import ImportsWeights, Replays
 from surefoot.tasks.model_folder import FORMAT, METADATA_FILE, SavedModel, read_metadata
@@ -170,7 +170,7 @@ def _earlier_weights(
 
     adapted = earlier.spec.get(lora.KEY) if earlier else None
     if earlier and _is_model_folder(earlier, path):  # only the task can load it
-        refuse_onnx_export(path, earlier.spec)
+        refuse_serving_export(path, earlier.spec)
         earlier.refuse_damage()
         if adapted and keep_adapters:
             return adapter_files.read(earlier.folder, adapted), earlier.spec

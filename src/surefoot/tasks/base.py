@@ -22,6 +22,10 @@ if TYPE_CHECKING:
     from torch.optim import Optimizer
 
 WEIGHTS = "model.safetensors"
+INT8 = "int8"
+"""The key in the spec of an export that runs in 8 bits."""
+SHERPA = "sherpa-onnx"
+"""The key in the spec of an export that only sherpa-onnx runs."""
 Spec = dict[str, Any]
 """Everything that `Task.build` needs to know about the data, as JSON."""
 
@@ -62,6 +66,8 @@ class Task(ABC):
     """The batch size in evaluation, for a task whose examples are costly."""
     may_change_on_resume: tuple[str, ...] = ()
     """The names of the task's arguments that a resumed run may change."""
+    only_for_predict: tuple[str, ...] = ()
+    """The names of the arguments that training refuses, since the model would keep them."""
 
     # Required
 
@@ -229,10 +235,12 @@ def lower_is_better(task: Task) -> bool:
     return task.metric == "loss" if task.lower_is_better is None else task.lower_is_better
 
 
-def refuse_onnx_export(path: Path, spec: Spec) -> None:
-    """Raise `InputError` for an ONNX export, where a command needs a model's weights."""
-    if "onnx" in spec:
+def refuse_serving_export(path: Path, spec: Spec) -> None:
+    """Raise `InputError` for an ONNX or int8 export, where a command needs a model's weights."""
+    if "onnx" in spec or SHERPA in spec:
         raise InputError(f"{path} holds a graph, and no weights. Name the run that it came from.")
+    if INT8 in spec:
+        raise InputError(f"{path} is an int8 export. Name the run that it came from.")
 
 
 def all_scores(task: Task, counts: Mapping[str, float]) -> dict[str, Any]:

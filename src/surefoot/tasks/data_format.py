@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -20,9 +20,18 @@ from surefoot.protocols import Chunk, Example, Parsed
 from surefoot.tasks.cache_keys import attribute_digests, source_digests
 
 if TYPE_CHECKING:
+    from surefoot.data.corpus import Corpus
     from surefoot.tasks.base import Task
 
 _RECORDS_PER_CHUNK = 1024
+
+
+class Doubt(NamedTuple):
+    """A row of a table that is trained on, and that `check` asks the user to look at."""
+
+    row: int
+    code: str
+    message: str
 
 
 class DataFormat:
@@ -93,6 +102,10 @@ class DataFormat:
         if pa.types.is_list(column.type):
             column, row = column.flatten(), compute.list_parent_indices(column)
         return pa.table({"row": row, "label": column.cast(pa.string())}).drop_null()
+
+    def doubts(self, corpus: Corpus) -> Callable[[pa.Table], list[Doubt]] | None:
+        """Return a function that finds the doubtful rows in each part of `corpus`, for `check`."""
+        return None
 
     def cache_key(self) -> str:
         """Return a key that changes whenever a file would be read differently."""

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -98,6 +99,16 @@ class Replays(ABC):
     @abstractmethod
     def for_replay(self, model: Any, earlier: Spec, spec: Spec) -> tuple[Spec, Any]:
         """Return the spec and the model to train. `model` has the earlier model's weights."""
+
+
+class Streams(ABC):
+    """A task whose model may take one input piece by piece, for `Model.create_stream`."""
+
+    @abstractmethod
+    def create_stream(
+        self, model: Any, sample_rate: int, running: Callable[[], AbstractContextManager[None]]
+    ) -> Any:
+        """Return the stream, or raise `InputError`. It must call the model within `running`."""
 
 
 class ImportedWeights(NamedTuple):

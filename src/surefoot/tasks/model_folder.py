@@ -93,6 +93,11 @@ class SavedModel:
         arguments = dict(self.task_config.arguments)
         if self.task_config.name == "speech" and "audio_root" in arguments:
             arguments["stored_audio_root"] = arguments.pop("audio_root")
+        if self.task_config.name == "seq2seq" and options.get("sampling"):
+            raise InputError(
+                "options.sampling is scheduled sampling, for training. To sample outputs, set "
+                "options.sampling_topk or options.sampling_temperature."
+            )
         if self.task_config.name == "seq2seq" and arguments.get("bleu_tokenizer") == "13a":
             del arguments["bleu_tokenizer"]  # "auto" picks it too, for text with spaces
         return replace(

@@ -153,7 +153,10 @@ def _create(name: str, encoded: str) -> Task:
     except ValidationError as error:
         first = error.errors()[0]
         key = _setting(str(first["loc"][0]))
-        raise InputError(f"{key} is {first['input']!r}. {first['msg']}.") from None
+        given = first["input"] if isinstance(first["input"], list) else [first["input"]]
+        is_word = first["type"] == "string_type" and bool in map(type, given)
+        hint = " YAML reads yes, no, on and off as booleans, so put the word in quotes." * is_word
+        raise InputError(f"{key} is {first['input']!r}. {first['msg']}.{hint}") from None
     if not isinstance(task, Task):
         raise InputError(
             f"{name} returned a {type(task).__name__}. It must return a surefoot.Task."

@@ -26,6 +26,7 @@ from surefoot.events import Event, Listener, incident, notice
 from surefoot.inference.scorer import warm_up_imports
 from surefoot.optim.lr_schedule import Duration
 from surefoot.run import initial_model
+from surefoot.run.freezing import freeze
 from surefoot.run.job import Job
 from surefoot.run.provenance import provenance
 from surefoot.tasks import lora
@@ -126,7 +127,9 @@ def fit_to_memory(job: Job, trainer: Trainer) -> None:
 
 def rebuild_model(job: Job, spec: Spec) -> nn.Module:
     """Build a model whose weights the caller is about to overwrite."""
-    return initial_model.rebuild(job.settings.task_config, spec, job.folder)
+    model = initial_model.rebuild(job.settings.task_config, spec, job.folder)
+    freeze(model, job.settings.model.freeze)
+    return model
 
 
 def _build(job: Job, store: Store, group: Group) -> tuple[Spec, nn.Module, list[Event]]:
@@ -135,7 +138,8 @@ def _build(job: Job, store: Store, group: Group) -> tuple[Spec, nn.Module, list[
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(job.settings.seed)
     if job.resume_from is None:
-        return initial_model.build(job.settings, new_spec(task, job.train))
+        spec, model, notices = initial_model.build(job.settings, new_spec(task, job.train))
+        return spec, model, notices + freeze(model, job.settings.model.freeze)
     stored = _stored_spec(job, store, job.resume_from) if group.is_main else {}
     if "model.dropout" in job.began_with and "dropout" in stored:
         stored |= {"dropout": task.describe(job.train)["dropout"]}

@@ -160,3 +160,24 @@ def _control_groups(controller: str) -> Iterator[Path]:
 def _words(path: Path) -> list[str]:
     """Return a file's words, if it is readable. Process and cgroup names may be any bytes."""
     return os.fsdecode(path.read_bytes()).split() if os.access(path, os.R_OK) else []
+
+
+def keep_pandas_unloaded() -> None:
+    """Stop pyarrow from importing pandas unasked, which costs a process 35 MB and half a second.
+
+    pyarrow looks for it once, at its first array, and again only in `to_pandas`. Call this only in
+    Surefoot's own processes.
+    """
+    import pyarrow
+
+    sys.meta_path.insert(0, finder := _NoPandas())
+    try:
+        pyarrow.array([0])
+    finally:
+        sys.meta_path.remove(finder)
+
+
+class _NoPandas:
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name)

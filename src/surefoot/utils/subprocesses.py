@@ -21,6 +21,7 @@ from typing import IO, Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 from surefoot.errors import BadExample, GaveUp, SurefootError
 from surefoot.utils import streams
 from surefoot.utils.oom import is_oom
+from surefoot.utils.resources import keep_pandas_unloaded
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -280,6 +281,7 @@ def serve() -> None:
     os.dup2(2, 1)  # whatever a task prints must not reach the pipe
     sys.stdout = sys.stderr
     threading.Thread(target=Parent._listen, args=(commands,), daemon=True).start()
+    keep_pandas_unloaded()
     while True:
         try:
             function, arguments = pickle.loads(Parent.wait())

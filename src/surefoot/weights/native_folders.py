@@ -17,7 +17,7 @@ from surefoot.checkpoints.retention import ranked
 from surefoot.checkpoints.store import DAMAGED, LEFTOVER, Store, StoredCheckpoint
 from surefoot.checkpoints.tools.inventory import Checkpoint, File, Folder, Tag, walk
 from surefoot.errors import InputError
-from surefoot.tasks.base import refuse_onnx_export
+from surefoot.tasks.base import refuse_serving_export
 from surefoot.tasks.lora import ADAPTER_CONFIG, base_copy, weights_file
 from surefoot.tasks.model_folder import FORMAT, METADATA_FILE, find_damage, peak_of
 from surefoot.utils import run_paths
@@ -230,7 +230,7 @@ class ModelFolder(Folder):
         return list(find_damage(self.root))
 
     def weights(self, checkpoint: Checkpoint) -> Mapping[str, Tensor]:
-        refuse_onnx_export(
+        refuse_serving_export(
             self.root, read_versioned(self.root / METADATA_FILE, FORMAT).get("spec", {})
         )
         return foreign.read_weights(weights_file(self.root))

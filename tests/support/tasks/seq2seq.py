@@ -11,8 +11,11 @@ from surefoot.checkpoints.store import Store
 from surefoot.data.cache import Cache
 from surefoot.data.ingest import ingest
 from surefoot.tasks.registry import ReaderFactory, TaskConfig
+from surefoot.tasks.seq2seq import factory
 from surefoot.tasks.seq2seq.demo_data import pairs
+from surefoot.tasks.seq2seq.presets import PRESETS
 from surefoot.tasks.seq2seq.task import Seq2Seq
+from surefoot.tasks.seq2seq.translator import Translator
 from surefoot.tasks.vocab import files, tokenizer
 from tests.support.tasks import faulty
 
@@ -26,7 +29,7 @@ PLANTS = {
 }
 
 
-def network(kind, size):
+def network(kind, size, **settings):
     torch.manual_seed(0)
     ids = {"vocab_size": size, "pad_token_id": 0, "eos_token_id": 2, "decoder_start_token_id": 0}
     if kind in ("bart", "marian"):
@@ -37,7 +40,8 @@ def network(kind, size):
         shape = {"d_kv": 16, "d_ff": 64, "num_layers": 2, "num_heads": 2}
         shape |= {} if kind == "t5" else {"feed_forward_proj": "gated-gelu"}
         ids |= {} if kind == "t5" else {"tie_word_embeddings": False}
-    config = transformers.AutoConfig.for_model(kind.partition("-")[0], d_model=32, **ids, **shape)
+    shape |= {"d_model": 32, **settings}
+    config = transformers.AutoConfig.for_model(kind.partition("-")[0], **ids, **shape)
     made = transformers.AutoModelForSeq2SeqLM.from_config(config)
     if kind in ("t5-v1.1", "mt5"):
         made.lm_head.weight = torch.nn.Parameter(torch.randn(size, 32) * 0.2)
@@ -53,6 +57,22 @@ def pretrained(folder, kind, plant=None):
     made.save_pretrained(folder)
     text_tokenizer.save_pretrained(folder)
     return folder
+
+
+def translator(kind, dropout=0.0, gain=3):
+    """A small, random preset or T5. A preset's weights are large, so that its input matters."""
+    vocabulary = files.of("words", WORDS)
+    if kind not in PRESETS:
+        text_tokenizer = tokenizer.make(vocabulary)
+        made = network(kind, len(text_tokenizer), dropout_rate=dropout)
+        return Translator(made, text_tokenizer).train()
+    torch.manual_seed(0)
+    preset = PRESETS[kind] | {"width": 32, "layers": 2, "decoder_layers": 2, "feed_forward": 64}
+    model = factory.build({"preset": preset, "dropout": dropout, "vocabulary": vocabulary}, kind)
+    for name, weight in model.named_parameters():
+        if weight.dim() > 1 and "embed" not in name and "shared" not in name:
+            weight.data *= gain
+    return model.train()
 
 
 def prepared(folder, file, **options):
@@ -72,6 +92,14 @@ class ByPairs(Seq2Seq):
 
     def build_data_format(self):
         return replace(super().build_data_format(), limits=(1, 1))
+
+
+class SmallLstm(Seq2Seq):
+    def __init__(self):
+        super().__init__("lstm", dropout=0.1, max_target_length=16)
+
+    def describe(self, train):
+        return super().describe(train) | {"preset": PRESETS["lstm"] | {"width": 32}}
 
 
 CUTS = {

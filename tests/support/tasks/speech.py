@@ -12,6 +12,7 @@ import torch
 
 from surefoot.data.cache import Cache
 from surefoot.data.ingest import ingest
+from surefoot.tasks.model_folder import SavedModel
 from surefoot.tasks.registry import ReaderFactory, TaskConfig
 from surefoot.tasks.speech import demo_data
 from surefoot.tasks.speech.collate import Batch, Padded, pad
@@ -69,6 +70,26 @@ def model(preset="tiny", tokens=12, dropout=None, **options):
     return task, task.build(spec)
 
 
+# As in the published sizes, the stacks differ in width and one has the full frame rate.
+SHAPE = replace(PRESETS["tiny"], layers=[1, 1], width=[32, 24], unmasked=[24, 24])
+SHAPE = replace(SHAPE, downsampling=[4, 1])
+
+
+def zipformer(folder, shape=SHAPE, kind="characters", **options):
+    """Save a random model that says something else for each utterance."""
+    torch.manual_seed(0)
+    tokens = ["<blk>", *"▁" * (kind != "words"), *"abcdefghijklmnopqrstuvwxyz"]
+    vocabulary = {"kind": kind, "tokens": tokens, "blank": 0}
+    spec = {"shape": asdict(shape), "dropout": None, "vocabulary": vocabulary}
+    recipe = TaskConfig("speech", options)
+    model = recipe.create().build(spec)
+    for name, weight in model.named_parameters():  # they start too small to matter
+        weight.data *= 10 if name.endswith(("positions.weight", "project.weight")) else 1
+        weight.data *= name != "ctc.output.bias"  # or it would emit only blanks
+    SavedModel(folder, recipe, spec).write(model, None)
+    return folder
+
+
 def batch(lengths=(131, 90, 47), tokens=12):
     random = np.random.default_rng(0)
     inputs = [random.normal(0, 3, (n, 80)).astype(np.float32) for n in lengths]
@@ -101,6 +122,54 @@ def wav2vec2(folder):
     transformers.Wav2Vec2ForCTC(config).save_pretrained(folder)
     transformers.Wav2Vec2FeatureExtractor().save_pretrained(folder)
     (folder / "vocab.json").write_text(json.dumps({token: n for n, token in enumerate(tokens)}))
+    return folder
+
+
+def whisper(folder):
+    """A small multilingual model in the layout of openai/whisper-tiny, with a token per byte."""
+    import tokenizers
+    import transformers
+
+    torch.manual_seed(0)
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    markers = (
+        "endoftext",
+        "startoftranscript",
+        "en",
+        "de",
+        "translate",
+        "transcribe",
+        "notimestamps",
+    )
+    ids = {name: len(letters) + n for n, name in enumerate(markers)}
+    tokenizer = transformers.WhisperTokenizer(
+        vocab={token: n for n, token in enumerate([*letters, *(f"<|{one}|>" for one in markers)])},
+        merges=[],
+    )
+    tokenizer.add_special_tokens({"additional_special_tokens": [f"<|{n}|>" for n in markers[1:]]})
+    tokenizer.save_pretrained(folder)
+    (folder / "normalizer.json").write_text('{"colour": "color"}')
+    ends = {f"{name}_token_id": ids["endoftext"] for name in ("bos", "eos", "pad")}
+    ends["decoder_start_token_id"] = ids["startoftranscript"]
+    sizes = {"d_model": 32, "max_source_positions": 150, "max_target_positions": 48}
+    for side in "encoder", "decoder":
+        sizes |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 32}
+    config = transformers.WhisperConfig(vocab_size=len(tokenizer), init_std=0.3, **sizes, **ends)
+    network = transformers.WhisperForConditionalGeneration(config)
+    network.proj_out.weight.data[ids["endoftext"]].normal_(0, 0.3)  # as padding, it starts at 0
+    network.generation_config = transformers.GenerationConfig(
+        is_multilingual=True,
+        lang_to_id={f"<|{one}|>": ids[one] for one in ("en", "de")},
+        task_to_id={one: ids[one] for one in ("translate", "transcribe")},
+        no_timestamps_token_id=ids["notimestamps"],
+        suppress_tokens=[letters.index('"'), letters.index("#")],
+        begin_suppress_tokens=[ids["endoftext"]],
+        forced_decoder_ids=[[1, None], [2, ids["transcribe"]]],
+        max_length=48,
+        **ends,
+    )
+    network.save_pretrained(folder)
+    transformers.WhisperFeatureExtractor(chunk_length=3).save_pretrained(folder)
     return folder
 
 

@@ -7,8 +7,9 @@ import pytest
 import transformers
 
 import surefoot
+from surefoot.checkpoints.store import Store
 from surefoot.tasks.seq2seq.demo_data import pairs
-from tests.support.cli import cli, flags
+from tests.support.cli import cli, flags, start, wait_until
 from tests.support.data import close_to, events, read_jsonl, write_jsonl
 from tests.support.tasks import seq2seq
 
@@ -128,3 +129,71 @@ def test_bad_models_and_empty_data_are_refused(train, tmp_path):
     empty = write_jsonl(tmp_path / "a.jsonl", [{"text": "a"}])
     assert 'has no "source"' in train({}, data=empty, status=2)["error"]
     assert not (tmp_path / "run").exists()
+
+
+LSTM = "tests.support.tasks.seq2seq:SmallLstm"
+
+
+def test_the_lstm_learns_resumes_to_the_same_bits_and_takes_new_words(train, sentences, tmp_path):
+    settings = {"train.steps": 150, "checkpoints.every": 50, "checkpoints.keep_last": 9}
+    settings |= {"optim.lr": 0.02, "batch.size": 512, "parallel.workers": 1, "parallel.threads": 1}
+    unbroken, run = train(settings, task=LSTM), tmp_path / "run"
+    first, *_, last = (entry["scores"]["loss"] for entry in events(run, "evaluation"))
+    assert last < first / 2 and not unbroken["incidents"]
+    data = "--train", sentences / "train.jsonl", "--dev", sentences / "dev.jsonl"
+    killed = start("train", *data, "--task", LSTM, "--out", tmp_path / "killed", *flags(settings))
+    wait_until((tmp_path / "killed/checkpoints/step-00000050").exists, killed)
+    killed.kill()
+    killed.communicate()
+    assert not (tmp_path / "killed/summary.json").exists()
+    assert train(settings, task=LSTM, out="killed")["weights_sha256"] == unbroken["weights_sha256"]
+
+    (tmp_path / "words.txt").write_text("Zebrastreifen\n")
+    change = "ckpt", "update-vocab", run, "--vocab", tmp_path / "words.txt", "--task", LSTM
+    assert json.loads(cli(*change, "--out", tmp_path / "new", "--json").stdout)["added"] == 1
+    sources = [pair["source"] for pair in pairs(5, 9)]
+    before, after = (surefoot.load(one, task=LSTM) for one in (run, tmp_path / "new"))
+    assert before.predict(sources) == after.predict(sources)
+
+
+@pytest.mark.parametrize("mode", ["sharded", "local", "async"])
+def test_the_lstm_trains_in_every_mode_with_a_frozen_encoder(train, tmp_path, mode):
+    settings = {"train.steps": 12, "train.eval_every": 4, "parallel.local_steps": 2}
+    settings |= {"parallel.mode": mode, "model.freeze": "encoder", "optim.lr": 0.02}
+    settings |= {"checkpoints.every": 4, "checkpoints.keep_last": 9}
+    assert not train(settings, "--workers", 2, task=LSTM)["incidents"]
+    store = Store(tmp_path / "run/checkpoints")
+    first, last = (store.load(store.steps()[at], "model") for at in (0, -1))
+    assert {name for name in first if first[name].equal(last[name])} == {
+        name for name in first if ".encoder." in name
+    }
+
+
+def test_check_finds_pairs_that_are_not_translations_and_predict_scores_them(tmp_path):
+    rows = [[pair["source"], pair["target"]] for pair in pairs(200, 0)]
+    rows[4] = [rows[4][0] + " " + rows[5][0]] * 2
+    rows[9][1] = " ".join([rows[9][1]] * 9)
+    rows[20] = ["", ""]
+    for side, lines in zip(("source", "target"), zip(*rows, strict=True), strict=True):
+        (tmp_path / f"a.{side}").write_text("\n".join(lines))
+    model = seq2seq.pretrained(tmp_path / "t5", "t5")
+    command = ["check", "--task", "seq2seq", "--train", tmp_path / "a", "--json", "--model", model]
+
+    def problems(settings):
+        found = json.loads(cli(*command, *flags(settings)).stdout)["problems"]
+        return {(one["line"], one["code"]) for one in found}
+
+    assert problems({"options.prefix": "The"}) == {(5, "identical-sides"), (10, "length-ratio")}
+    dropping = {"options.long_pairs": "drop", "options.max_target_length": 32}
+    assert problems(dropping) == {(5, "identical-sides"), (10, "filtered")}
+    lines = cli("predict", model, tmp_path / "a.target", "--set", "options.score=true").stdout
+    results = [json.loads(line) for line in lines.splitlines()]
+    assert [[one["source"], one["target"]] for one in results] == rows
+    assert all(one["score"] < 0 for one in results)
+
+
+def test_an_option_for_predict_is_refused_in_training_and_the_other_way_round(train, tmp_path):
+    said = train({"options.sampling_temperature": 2}, status=2)["error"]
+    assert "is not for training" in said and not (tmp_path / "run").exists()
+    with pytest.raises(surefoot.InputError, match="sampling_topk"):
+        surefoot.load(seq2seq.pretrained(tmp_path / "t5", "t5"), options={"sampling": 0.9})

@@ -6,8 +6,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from surefoot.guard.precision.cpu_emulation import emulate_half
 from surefoot.tasks.base import Progress
-from surefoot.tasks.seq2seq import translator
+from surefoot.tasks.seq2seq import predictions
 from surefoot.tasks.seq2seq.demo_data import pairs
+from surefoot.tasks.seq2seq.presets import PRESETS
+from surefoot.tasks.seq2seq.task import Seq2Seq
 from tests.support.data import write_jsonl
 from tests.support.tasks import seq2seq
 
@@ -117,7 +119,7 @@ def test_scheduled_sampling_feeds_the_decoder_its_own_tokens(make, schedule, at_
     model.network.decoder.embed_tokens.register_forward_pre_hook(lambda _, a: given.append(a[0]))
     with emulate_half(torch.bfloat16), torch.autocast("cpu", torch.bfloat16):
         task.loss(model, batch)[0].backward()
-    swapped = (given[-1] != given[-2])[:, 1:][batch.target.real[:, 1:]]
+    swapped = (given[-1] != given[-2])[batch.target.real.nonzero()[:, 1] > 0]
     assert swapped.float().mean().item() == pytest.approx(at_a_quarter, rel=0.3)
     assert all(parameter.grad is not None for parameter in model.parameters())
 
@@ -168,10 +170,16 @@ def test_an_output_that_is_truncated_says_so_even_if_its_end_token_is_forced(mak
 
 def test_only_the_start_of_a_huge_source_is_tokenized(make, monkeypatch):
     task, model, _, _ = make("t5", max_source_length=8, max_target_length=4)
-    lengths, encode = [], translator.encode
+    lengths, encode = [], predictions.encode
     monkeypatch.setattr(
-        translator, "encode", lambda c, texts: lengths.extend(map(len, texts)) or encode(c, texts)
+        predictions, "encode", lambda c, texts: lengths.extend(map(len, texts)) or encode(c, texts)
     )
     long, short = task.predict(model.eval(), ["cat " * 1_000_000, "cat " * 20])
     assert long["target"] == short["target"] and "source" in long["truncated"]
     assert max(lengths) == 100_000
+
+
+def test_a_later_stage_keeps_the_depth_of_its_preset_and_no_other():
+    earlier = {"preset": PRESETS["tiny"] | {"layers": 3, "decoder_layers": 3}}
+    for name, expected in ("tiny", earlier), ("small", {"preset": PRESETS["small"]}):
+        assert Seq2Seq(name).extend(earlier, {"preset": PRESETS[name]}) == expected

@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from surefoot.tasks.speech.models import ctc
+from surefoot.tasks.speech.search.ctc import ctc_search
 from surefoot.tasks.speech.text.alignment import Alignment
+from tests.support.tasks import speech
 
 
 def test_a_transcript_is_alignable_exactly_when_its_loss_is_finite():
@@ -40,5 +42,29 @@ def test_a_wide_beam_finds_the_likeliest_transcript(blank):
             paths[probability] = said
         expected.append(totals.most_common(1)[0][0])
         greedy.append(paths[max(paths)])
-    assert ctc.search(logits, frames, blank, 200) == expected != greedy
-    assert ctc.search(logits, frames, blank, 1) == greedy
+    rows = [one[:length] for one, length in zip(logits.numpy(), frames, strict=True)]
+    assert [ctc_search(blank, 200).run(one) for one in rows] == expected != greedy
+    assert [ctc_search(blank, 1).run(one) for one in rows] == greedy
+
+
+def test_the_consistency_loss_draws_each_view_towards_the_other():
+    torch.manual_seed(0)
+    logits, frames = torch.randn(4, 5, 3, requires_grad=True), np.array([5, 2, 5, 2])
+    found, expected = ctc.inconsistency(logits, frames), 0
+    for row, count in enumerate(frames):
+        own, other = logits[row, :count].softmax(1), logits[row - 2, :count].softmax(1).detach()
+        expected += (other * (other / own).log()).sum()
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(one, logits) for one in (found, expected)))
+
+
+def test_cr_ctc_trains_on_two_views_with_one_warp_and_scores_on_one(recordings, tmp_path):
+    rows = speech.cached(tmp_path, recordings / "dev.jsonl").sample(3).slice(0, 3)
+    task, model = speech.model(dropout=0, cr_ctc=0.5)
+    batch = task.collate(model, rows)
+    first, second = batch.inputs.values.chunk(2)
+    assert len(first) == 3 and 0.2 < (first == second).float().mean() < 0.9
+    total, _, parts = task.loss(model, batch)
+    assert parts["consistency"] > 0
+    torch.testing.assert_close(total, parts["ctc"] + 0.5 * parts["consistency"])
+    assert len(task.collate(model.eval(), rows).inputs.values) == 3

@@ -8,7 +8,9 @@ from lhotse import Fbank
 from surefoot.errors import InputError
 from surefoot.tasks.speech import demo_data, metrics
 from surefoot.tasks.speech.features import augment, fbank, windowing
+from surefoot.tasks.speech.features.centring import centred
 from surefoot.tasks.speech.manifests import Manifests
+from surefoot.tasks.speech.models.presets import PRESETS
 
 SPEECH = np.concatenate([samples for samples, _ in demo_data.utterances(3, 0)])
 
@@ -33,7 +35,7 @@ def test_spec_augment_masks_within_its_limits_and_keeps_the_length(frames):
     features = np.random.default_rng(0).normal(size=(frames, 80)).astype(np.float32)
     before, spans, bands = features.copy(), [], []
     for seed in range(60):
-        found = augment.spec_augment(features, np.random.default_rng(seed), 1)
+        (found,) = augment.spec_augment(features, np.random.default_rng(seed), 1)
         assert found.shape == features.shape and found.dtype == np.float32
         spans.append((found == features.mean()).all(1).mean())
         bands.append((found == features.mean()).all(0).sum())
@@ -74,3 +76,13 @@ def test_error_rates_are_over_the_whole_corpus():
     assert found == {"wer": 75, "cer": pytest.approx(500 / 7), "words": 4} | dict.fromkeys(
         ["substitutions", "deletions", "insertions"], 1
     )
+
+
+@pytest.mark.parametrize("dither", [0, 1])
+def test_digital_silence_does_not_move_the_features_of_speech(dither):
+    noise = np.random.default_rng(0).triangular(-1, 0, 1, 80_000).round() * dither / 32768
+    speech, silence = fbank.filterbank(SPEECH), fbank.filterbank(noise.astype(np.float32))
+    alone, found = (centred(one, PRESETS["tiny"]) for one in (speech, np.r_[speech, silence]))
+    np.testing.assert_allclose(found[: len(speech)], alone, atol=1e-5)
+    np.testing.assert_allclose(found[-1], alone.min(0), atol=1e-5)
+    assert np.isfinite(centred(silence, PRESETS["tiny"])).all()

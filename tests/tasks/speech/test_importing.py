@@ -5,7 +5,6 @@ import torch
 from torch.nn import functional
 
 import surefoot
-from surefoot.errors import InputError
 from surefoot.tasks.speech import demo_data
 from surefoot.tasks.speech.models import from_icefall
 from surefoot.tasks.speech.transducer.head import Decoder
@@ -71,8 +70,25 @@ def test_sizes_are_read_from_the_weights_and_channels_move_last():
     expected = functional.linear(x.flatten(), theirs["encoder_embed.out.weight"])
     found = functional.linear(x.T.flatten(), ours["encoder.subsampling.project.weight"])
     assert torch.allclose(found, expected, atol=1e-5)
-    with pytest.raises(InputError, match="stream"):
-        icefall.translate(theirs | {"conv_module1.depthwise_conv.causal_conv.weight": x})
+
+
+def test_a_streaming_checkpoint_becomes_a_model_that_streams(recipe):
+    theirs = checkpoint()
+    for name in [one for one in theirs if "conv_module" in one and "depthwise_conv.w" in one]:
+        stem, weight = name.removesuffix("weight"), theirs.pop(name)
+        theirs[f"{stem}chunkwise_conv.weight"] = weight
+        theirs[f"{stem}chunkwise_conv.bias"] = theirs.pop(f"{stem}bias")
+        theirs[f"{stem}causal_conv.weight"] = torch.randn(len(weight), 1, 3)
+        theirs[f"{stem}causal_conv.bias"] = torch.randn(len(weight))
+        theirs[f"{stem}chunkwise_conv_scale"] = torch.randn(2, len(weight), 5)
+    theirs["joiner.output_linear.bias"][0] = -100
+    torch.save({"model": theirs}, file := recipe / "zipformer/exp/epoch-2.pt")
+    cli("ckpt", "convert", file, "--out", recipe / "model")
+    model = surefoot.load(recipe / "model")
+    edges = theirs["encoder.encoders.0.layers.0.conv_module2.depthwise_conv.chunkwise_conv_scale"]
+    assert model.module.encoder.stacks[0].layers[0].second.convolution.depthwise.edges.equal(edges)
+    (stream := model.create_stream()).accept(torch.rand(16_000).numpy())
+    assert len(stream.text.split()) == 16  # two chunks, with one token in a frame as in icefall
 
 
 def test_a_decoder_that_sees_one_token_is_its_embedding():

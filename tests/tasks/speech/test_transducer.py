@@ -7,10 +7,10 @@ import torch
 
 from surefoot.tasks.base import Progress
 from surefoot.tasks.speech.models.presets import PRESETS
+from surefoot.tasks.speech.search.transducer import Scorer, TransducerSearch
 from surefoot.tasks.speech.text.alignment import Alignment
 from surefoot.tasks.speech.transducer import lattice, loss
 from surefoot.tasks.speech.transducer.head import Transducer
-from surefoot.tasks.speech.transducer.search import Search
 from tests.support.tasks import speech
 
 TOKENS, VOCABULARY = np.array([7, 2, 8, 0, 3]), 9
@@ -174,7 +174,11 @@ def test_a_wide_beam_finds_the_likeliest_text_and_greedy_the_likeliest_arcs(cont
         states = head.tokens(head.decoder(torch.tensor([tokens], dtype=torch.int64), None))
         return head.join(head.frames(one)[:, None], states).log_softmax(-1)
 
-    found = Search(head, 6)(x, frames, 200), Search(head, 6)(x, frames, 1)
+    scorer = Scorer(head, 6)
+    found = (
+        [TransducerSearch(scorer, 200).run(one) for one in x],
+        scorer.greedy(x, frames, [()] * 12),
+    )
     for one, best, greedy in zip(x, *found, strict=True):
         assert best == min(
             candidates, key=lambda c: enumerated(scores(one, c), c, length, monotonic)

@@ -4,9 +4,9 @@ import torch
 from torch.nn import functional
 
 from surefoot.tasks.speech.text.alignment import Alignment
-from surefoot.tasks.speech.zipformer import attention, cpu_kernels, swoosh
+from surefoot.tasks.speech.zipformer import attention, swoosh
+from surefoot.tasks.speech.zipformer.context import Context
 from surefoot.tasks.speech.zipformer.depthwise import Depthwise
-from surefoot.tasks.speech.zipformer.modules import Padding
 from surefoot.tasks.speech.zipformer.regularizers import (
     Balancer,
     Whiten,
@@ -14,6 +14,7 @@ from surefoot.tasks.speech.zipformer.regularizers import (
     statistics,
 )
 from surefoot.tasks.speech.zipformer.schedules import TrainingSchedule
+from surefoot.utils import cpu_kernels
 from tests.support.tasks import speech
 
 PUBLISHED = {
@@ -133,7 +134,7 @@ def test_attention_scores_depend_on_the_offset_from_query_to_key():
     offsets = module.positions(table).view(9, 2, 4)[4 + torch.arange(5) - torch.arange(5)[:, None]]
     scores = torch.einsum("ihd,jhd->hij", queries, keys)
     scores += torch.einsum("ihd,ijhd->hij", places, offsets)
-    found = module(x, table, Padding.of(np.array([5]), x), None)
+    found = module(x, table, Context.of(np.array([5]), x), None)
     assert torch.allclose(found[0], scores.softmax(-1), atol=1e-5)
 
 

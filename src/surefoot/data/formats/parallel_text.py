@@ -11,7 +11,7 @@ from itertools import zip_longest
 from pathlib import Path
 from statistics import correlation
 
-from surefoot.data.formats import text
+from surefoot.data.formats import slips, text
 from surefoot.protocols import Chunk
 
 _WINDOW_PAIRS = 64
@@ -26,6 +26,11 @@ def split(first: Path, second: Path) -> Iterator[Chunk]:
         _pairs(first, second), lambda p: len(p[0]) + len(p[1]) + 2
     ):
         yield Chunk(first, start, pairs)
+
+
+def find_slips(first: Path, second: Path) -> list[slips.Slip]:
+    """Return the stretches in which the files are out of step, with no blank line to show it."""
+    return slips.find(zip(text.lines(first), text.lines(second), strict=False))
 
 
 def _pairs(first: Path, second: Path) -> Iterator[tuple[int, tuple[str, str]]]:
@@ -94,6 +99,8 @@ def _line_count_error(first: Path, second: Path, line: int) -> text.UnreadableFi
     hint = "Give each line its counterpart on the same line of the other file."
     if filled == other_filled:
         hint = "They differ in their blank lines. Remove those that have no counterpart."
+    elif found := find_slips(first, second):
+        line, hint = found[0].first, f"{found[0].describe(second)} {hint}"
     reason = f"It has {one:,} lines, and {second} has {other:,}. {hint}"
     return text.UnreadableFile(first, line, reason)
 

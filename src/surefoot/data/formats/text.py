@@ -151,7 +151,8 @@ def fragments(path: Path, *, prose: bool = False) -> Iterator[str]:
         if _BAD_BYTE in fragment or "\0" in fragment:
             if not (settings.lossy or settings.legacy):
                 raise _decode_error(path, line, fragment)
-            fragment = _NOT_TEXT.sub(UNDECODED if settings.legacy else "\ufffd", fragment)
+            mark = UNDECODED if settings.legacy else "\ufffd"
+            fragment = fragment.replace(_BAD_BYTE, mark).replace("\0", mark)
         line += fragment.count("\n")
         yield fragment
 
@@ -278,7 +279,7 @@ def _decoded(path: Path) -> Iterator[str]:
     """Yield the decoded text. A byte-order mark overrides the configured encoding."""
     settings, source = options.current(), blocks(path)
     first, encoding = next(source, b""), options.encoding_named(settings.encoding or "utf-8")
-    decoder = webencodings.IncrementalDecoder(encoding, "surefoot")
+    decoder = webencodings.IncrementalDecoder(encoding, "replace" if settings.lossy else "surefoot")
     if settings.legacy and first.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         decoder = codecs.getincrementaldecoder("utf-32")("surefoot")
     yield from filter(None, map(decoder.decode, chain([first], source)))

@@ -1,6 +1,7 @@
 """The seq2seq data format. `pairs.py` parses the files, and this module tokenizes the pairs."""
 
 import json
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -11,19 +12,21 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import compute
 
-from surefoot.data.formats import delimited, predict_inputs
+from surefoot.data import options as read_options
+from surefoot.data.corpus import Corpus
+from surefoot.data.formats import delimited, parallel_text, predict_inputs, slips, text
 from surefoot.data.formats.records import Record, Rows
 from surefoot.data.paths import suffix
-from surefoot.data.rows import SIZE, no_labels
+from surefoot.data.rows import ID, LINE, SIZE, no_labels
 from surefoot.errors import BadExample, InputError
-from surefoot.protocols import Chunk, Example, Parsed
-from surefoot.tasks.data_format import DataFormat
-from surefoot.tasks.seq2seq import columns, languages, tmx
+from surefoot.protocols import FILTERED, Chunk, Example, Parsed, Rejected
+from surefoot.tasks.data_format import DataFormat, Doubt
+from surefoot.tasks.seq2seq import columns, languages, odd_pairs, tmx
 from surefoot.tasks.seq2seq.pairs import Sides
 from surefoot.tasks.vocab import tokenizer
 from surefoot.tasks.vocab.files import Vocabulary
 
-_VERSION = 3  # raise it when any file would be read differently, to invalidate cached rows
+_VERSION = 4  # raise it when any file would be read differently, to invalidate cached rows
 _TEXTS_PER_CALL = 256
 _CHARACTERS_PER_TOKEN, _MIN_CHARACTERS = 64, 100_000
 
@@ -40,6 +43,9 @@ class PairFormat(DataFormat):
     """The source and target lengths in training. A row's size is its tokens within them."""
     longest: int
     """The most tokens of a side that training or evaluation uses."""
+    drops_long_pairs: bool = False
+    predicts_on_pairs: bool = False
+    """Whether `predict` reads both sides, to score them."""
     vocabulary: Vocabulary | None = None
     model_folder: Path | None = None
     scoring: bool = False
@@ -64,7 +70,8 @@ class PairFormat(DataFormat):
         assert self.vocabulary
         prefix, wanted = self.prefix_for(self.vocabulary), self.languages_for(self.vocabulary)
         options = prefix, self.limits, _max_characters(self.longest), wanted, self.scoring
-        return f"seq2seq {_VERSION} {self.sides} {options!r} {self.vocabulary}"
+        drops = self.drops_long_pairs
+        return f"seq2seq {_VERSION} {self.sides} {options!r} {drops} {self.vocabulary}"
 
     def column_names(self) -> list[str]:
         return [self.sides.source, self.sides.target, "id"]
@@ -73,9 +80,13 @@ class PairFormat(DataFormat):
         return self.sides.find_files(patterns)
 
     def find_inputs(self, pattern: str) -> list[Path]:
+        if self.predicts_on_pairs:
+            return self.sides.find_files([pattern])
         return self.sides.find_sources(pattern)
 
     def read_inputs(self, path: Path) -> Iterator[predict_inputs.Inputs]:
+        if self.predicts_on_pairs and path.is_file():
+            return map(self.sides.every_record, self.sides.split_file(path))
         if suffix(path) == tmx.SUFFIX:
             return (chunk.content.rows for chunk in tmx.split(path, [self.sides.source]))
         if suffix(path) not in delimited.SUFFIXES:
@@ -87,13 +98,33 @@ class PairFormat(DataFormat):
         return self.sides.files_beside(path)
 
     def split_file(self, path: Path) -> Iterator[Chunk]:
-        return self.sides.split_file(path)
+        """The layout of two line-aligned files is the stretches in which they are out of step."""
+        partner, chunks = self.sides.files_beside(path), self.sides.split_file(path)
+        if not partner or read_options.current().legacy:
+            return chunks
+        found = parallel_text.find_slips(path, *partner)
+        if found and self.scoring:  # a score must cover the whole test set
+            deque(chunks, maxlen=0)  # an error about blank lines says more
+            raise text.UnreadableFile(path, found[0].first, _out_of_step(found[0], *partner))
+        layout = [(one.first, one.last, _out_of_step(one, *partner)) for one in found]
+        return (chunk._replace(layout=layout) for chunk in chunks)
 
     def label_uses(self, rows: pa.Table) -> pa.Table:
         return no_labels()
 
     def parse_chunk(self, chunk: Chunk) -> Rows:
-        return self.sides.records(chunk)
+        slipped = chunk.layout if isinstance(chunk.content, list) and chunk.layout else ()
+        for line, record in self.sides.records(chunk):
+            why = next((why for first, last, why in slipped if first <= line <= last), None)
+            yield line, BadExample("misaligned", why) if why else record
+
+    def doubts(self, corpus: Corpus) -> Callable[[pa.Table], list[Doubt]]:
+        assert corpus.vocabulary
+        prefix = self.prefix_for(corpus.vocabulary).strip()
+        tokens = 0
+        if prefix:
+            tokens = len(_tokenizer(json.dumps(corpus.vocabulary), None).tokenize(prefix))
+        return odd_pairs.finder(corpus.sample(5000), tokens)
 
     def check(self, record: Record) -> Example:
         return self._check_for_scoring(record) if self.scoring else self.check_pair(record)
@@ -108,7 +139,7 @@ class PairFormat(DataFormat):
         if wanted := self.languages_for(self.vocabulary):
             languages.set_in_tokenizer(text_tokenizer, wanted)
         sources, firsts = (
-            [shortened(text, self.longest) for text in column.to_pylist()]
+            [shortened(one, self.longest) for one in column.to_pylist()]
             for column in (rows["source"], compute.list_element(rows["references"], 0))
         )
         rows, size = rows.drop_columns(["source", SIZE]), np.zeros(len(rows))
@@ -119,7 +150,21 @@ class PairFormat(DataFormat):
         for (name, ids), limit in zip(sides.items(), self.limits, strict=True):
             rows = rows.append_column(name, pa.array(ids, pa.list_(pa.int32())))
             size += np.minimum([len(one) for one in ids], limit)
-        return Parsed(rows.append_column(SIZE, pa.array(size)), rejected)
+        rows = rows.append_column(SIZE, pa.array(size))
+        if self.drops_long_pairs and not self.scoring:
+            rows, dropped = self._without_long_pairs(rows)
+            rejected = sorted([*rejected, *dropped], key=lambda one: one.line)
+        return Parsed(rows, rejected)
+
+    def _without_long_pairs(self, rows: pa.Table) -> tuple[pa.Table, list[Rejected]]:
+        dropped = {}
+        for side, limit in zip(("source", "target"), self.limits, strict=True):
+            message = f"Its {side} has over {limit:,} tokens, and options.long_pairs is drop."
+            for row in np.flatnonzero(compute.list_value_length(rows[side]).to_numpy() > limit):
+                dropped[row] = Rejected(
+                    rows[LINE][row].as_py(), FILTERED, message, rows[ID][row].as_py()
+                )
+        return rows.filter(~np.isin(np.arange(len(rows)), [*dropped])), [*dropped.values()]
 
     def _check_for_scoring(self, record: Record) -> Example:
         """Keep a pair whose reference is empty, and the reference of one with no usable source."""
@@ -133,9 +178,14 @@ class PairFormat(DataFormat):
             raise
 
 
-def shortened(text: str, limit: int) -> str:
+def _out_of_step(slip: slips.Slip, partner: Path) -> str:
+    hint = "Look for a missing or extra line at each end of that stretch."
+    return f"{slip.describe(partner.name)} {hint}"
+
+
+def shortened(long: str, limit: int) -> str:
     """Drop what lies far past `limit` tokens. A tokenizer takes about 200 bytes a character."""
-    return text[: _max_characters(limit)]
+    return long[: _max_characters(limit)]
 
 
 def _max_characters(limit: int) -> int:

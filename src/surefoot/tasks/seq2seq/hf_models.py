@@ -1,6 +1,7 @@
 """Making, loading and saving the transformers model inside a `Translator`."""
 
 import json
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -19,20 +20,41 @@ _TOKEN_SETTINGS = ("pad", "bos", "eos", "decoder_start", "forced_bos", "forced_e
 
 
 def from_scratch(preset: dict[str, Any], tokenizer: Any, rows: int, dropout: float | None) -> Any:
-    """Build a preset as Pegasus: the original Transformer with pre-norm, which trains stably."""
+    """Build a preset's untrained network."""
+    settings = {
+        "vocab_size": rows,
+        "d_model": preset["width"],
+        "dropout": preset["dropout"] if dropout is None else dropout,
+        "pad_token_id": tokenizer.pad_token_id,
+        "eos_token_id": tokenizer.eos_token_id,
+        "decoder_start_token_id": tokenizer.bos_token_id,
+    }
+    network = (_transformer if "heads" in preset else _lstm)(preset, settings)
+    network.generation_config.num_beams = _BEAM
+    return network
+
+
+def _lstm(preset: dict[str, Any], settings: dict[str, Any]) -> Any:
+    huggingface.library("The lstm preset")
+    from surefoot.tasks.seq2seq.lstm import LstmConfig, LstmForConditionalGeneration
+
+    network = LstmForConditionalGeneration(LstmConfig(layers=preset["layers"], **settings))
+    network.initialize()
+    return network
+
+
+def _transformer(preset: dict[str, Any], settings: dict[str, Any]) -> Any:
+    """Build a Pegasus: the original Transformer with pre-norm, which trains stably."""
     transformers = huggingface.library("A Transformer")
-    sizes = {"layers": "layers", "attention_heads": "heads", "ffn_dim": "feed_forward"}
+    sizes = {"attention_heads": "heads", "ffn_dim": "feed_forward"}
     config = transformers.PegasusConfig(
-        vocab_size=rows,
-        d_model=preset["width"],
+        **settings,
         **{f"{side}_{k}": preset[v] for side in ("encoder", "decoder") for k, v in sizes.items()},
+        encoder_layers=preset["layers"],
+        decoder_layers=preset.get("decoder_layers", preset["layers"]),
         max_position_embeddings=_POSITIONS,
         activation_function="relu",
-        dropout=preset["dropout"] if dropout is None else dropout,
         scale_embedding=True,
-        pad_token_id=tokenizer.pad_token_id,
-        eos_token_id=tokenizer.eos_token_id,
-        decoder_start_token_id=tokenizer.bos_token_id,
         forced_eos_token_id=None,
     )
     network = transformers.PegasusForConditionalGeneration(config)
@@ -40,13 +62,13 @@ def from_scratch(preset: dict[str, Any], tokenizer: Any, rows: int, dropout: flo
         if isinstance(module, nn.Linear):
             nn.init.xavier_uniform_(module.weight, 0.5**0.5 if name.endswith("_proj") else 1)
     nn.init.normal_(network.get_input_embeddings().weight, std=preset["width"] ** -0.5)
-    network.generation_config.num_beams = _BEAM
     return network
 
 
 def load(source: str, dropout: float | None = None) -> Any:
     """Load a pretrained encoder-decoder in fp32."""
     transformers = huggingface.library(f"The model {source}")
+    import_module("surefoot.tasks.seq2seq.lstm")  # it registers itself with transformers
     with huggingface.loading(source, MODEL_HINT):
         network, _ = huggingface.load_network(
             transformers.AutoModelForSeq2SeqLM,
@@ -61,6 +83,11 @@ def load(source: str, dropout: float | None = None) -> Any:
 
 
 def checkpoint_activations(network: Any) -> None:
+    if not network.supports_gradient_checkpointing:
+        raise InputError(
+            "This model cannot checkpoint its activations. Unset options.checkpoint_activations, "
+            "and lower batch.micro to save memory."
+        )
     newer = getattr(network, "activation_checkpointing_enable", None)
     (newer or network.gradient_checkpointing_enable)({"use_reentrant": False})
 

@@ -4,7 +4,7 @@ import glob
 import os
 import re
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
@@ -79,6 +79,13 @@ class Sides:
             columns.note_unread(chunk.path, first, (self.source, self.target))
         return iter(found)
 
+    def every_record(self, chunk: Chunk) -> list[tuple[int, Any]]:
+        """Like `records`, but keep lines that are blank in both files, so each has a result."""
+        if not isinstance(chunk.content, list):
+            return list(self.records(chunk))
+        numbered = enumerate(chunk.content, chunk.line)
+        return [(line, {self.source: one, self.target: other}) for line, (one, other) in numbered]
+
     def source_of(self, record: Record) -> str:
         """Return a record's source text. A list is joined, as the sentences of one text."""
         return " ".join(part.strip() for part in records.texts(record, self.source)).strip()
@@ -86,6 +93,13 @@ class Sides:
     def references_of(self, record: Record) -> list[str]:
         """Return a record's target texts that are not empty."""
         return [one.strip() for one in records.texts(record, self.target) if one.strip()]
+
+    def pair_of(self, given: str | Record) -> tuple[str, str]:
+        """Return the source and the first target of an input that is to be scored."""
+        if not isinstance(given, Mapping):
+            message = f'A pair to score is a record with "{self.source}" and "{self.target}".'
+            raise BadExample("missing-field", message)
+        return self.source_of(given), next(iter(self.references_of(given)), "")
 
     def check(self, record: Record) -> Example:
         """Make an example. A list of targets is several references, and training uses the first."""

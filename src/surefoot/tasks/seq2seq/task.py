@@ -17,17 +17,19 @@ from surefoot.errors import InputError
 from surefoot.events import Event, notice
 from surefoot.protocols import Example
 from surefoot.tasks import huggingface
-from surefoot.tasks.base import Progress, Spec, Task
+from surefoot.tasks.base import INT8, Progress, Spec, Task
 from surefoot.tasks.mixins import HasVocabulary, ImportsWeights, ListsErrors, RanksRows
 from surefoot.tasks.model_folder import METADATA_FILE, read_metadata
 from surefoot.tasks.seq2seq import metrics, presets, vocabularies
 from surefoot.tasks.seq2seq.data_format import PairFormat
+from surefoot.tasks.seq2seq.decoding.options import Decoding, Sampling
 from surefoot.tasks.seq2seq.pairs import Sides
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-    from surefoot.tasks.seq2seq.translator import Padded, Translator
+    from surefoot.tasks.seq2seq.passes import Padded
+    from surefoot.tasks.seq2seq.translator import Translator
     from surefoot.tasks.vocab.remap import VocabularyRemap
 
 Length = Annotated[int, Field(ge=4)]
@@ -55,6 +57,7 @@ class Seq2Seq(Task, HasVocabulary, ImportsWeights, ListsErrors, RanksRows):
         "sampling_schedule",
         "checkpoint_activations",
     )
+    only_for_predict = "n_best", "sampling_topk", "sampling_temperature", "sampling_seed", "score"
 
     def __init__(
         self,
@@ -77,6 +80,12 @@ class Seq2Seq(Task, HasVocabulary, ImportsWeights, ListsErrors, RanksRows):
         bleu_tokenizer: Literal["auto", "13a", "intl", "zh", "char", "none"] = "auto",
         source_language: str | None = None,
         target_language: str | None = None,
+        long_pairs: Literal["truncate", "drop"] = "truncate",
+        n_best: Annotated[int, Field(ge=1)] | None = None,
+        sampling_topk: Annotated[int, Field(ge=0)] | None = None,
+        sampling_temperature: Annotated[float, Field(gt=0)] | None = None,
+        sampling_seed: Annotated[int, Field(ge=0)] = 0,
+        score: bool = False,
     ) -> None:
         if source == target:
             raise InputError(f"options.source and options.target are both {source}. Name two.")
@@ -92,7 +101,22 @@ class Seq2Seq(Task, HasVocabulary, ImportsWeights, ListsErrors, RanksRows):
         self._smoothing = 0.1 * bool(self._preset) if label_smoothing is None else label_smoothing
         self._sampling, self._sampling_schedule = sampling, sampling_schedule
         self._checkpoint_activations = checkpoint_activations
-        self._beam, self._bleu_tokenizer, self._decodes = beam, bleu_tokenizer, True
+        self._bleu_tokenizer, self._decodes = bleu_tokenizer, True
+        self._drops_long_pairs, self._scores_pairs = long_pairs == "drop", score
+        self._decoding = Decoding(self._eval_limits[1], beam)
+        samples = sampling_topk is not None or sampling_temperature is not None
+        draws = Sampling(sampling_topk or 0, sampling_temperature or 1, sampling_seed)
+        self._predicting = self._decoding._replace(
+            n_best=n_best, sampling=draws if samples else None
+        )
+        if sampling_seed and not samples:
+            raise InputError("options.sampling_seed needs options.sampling_topk, such as 10.")
+        if score and (n_best or samples):
+            raise InputError(
+                "options.score scores given pairs. It takes no n-best list or sampling."
+            )
+        if n_best and beam and n_best > beam and not samples:
+            raise InputError(f"A beam of {beam} cannot give the {n_best} best. Raise the beam.")
         self.metric = metric
         if metric == "loss":  # otherwise new scores could not be compared with the best model's
             self.may_change_on_resume += ("beam", "bleu_tokenizer")
@@ -100,7 +124,14 @@ class Seq2Seq(Task, HasVocabulary, ImportsWeights, ListsErrors, RanksRows):
     def build_data_format(self) -> PairFormat:
         longest = max(*self._limits, *self._eval_limits)
         return PairFormat(
-            self._sides, self.check, self._prefix, self._languages, self._limits, longest
+            self._sides,
+            self.check,
+            self._prefix,
+            self._languages,
+            self._limits,
+            longest,
+            self._drops_long_pairs,
+            self._scores_pairs,
         )
 
     def build_vocabulary(self, train: list[Path], earlier: Spec | None) -> Spec:
@@ -128,10 +159,14 @@ class Seq2Seq(Task, HasVocabulary, ImportsWeights, ListsErrors, RanksRows):
         return {"preset": self._preset, "dropout": self._dropout, "vocabulary": train.vocabulary}
 
     def extend(self, earlier: Spec, spec: Spec) -> Spec:
-        return spec | {key: earlier[key] for key in earlier.keys() & {_NEW_TOKENS}}
+        before, now = (one.get("preset") or {} for one in (earlier, spec))
+        is_same = all(before.get(key) == now.get(key) for key in ("width", "heads"))
+        kept = {_NEW_TOKENS, "preset"} if is_same else {_NEW_TOKENS}  # its depth may be retuned
+        return spec | {key: earlier[key] for key in earlier.keys() & kept}
 
     def describe_pretrained(self, name: str) -> Spec | None:
-        if "conv_kernel" in huggingface.config_of(name, presets.MODEL_HINT):  # it is for speech
+        config = huggingface.config_of(name, presets.MODEL_HINT)
+        if "conv_kernel" in config or "num_mel_bins" in config:  # it is for speech
             return None
         return {"preset": None, "dropout": None, "vocabulary": vocabularies.of_pretrained(name)}
 
@@ -142,8 +177,11 @@ class Seq2Seq(Task, HasVocabulary, ImportsWeights, ListsErrors, RanksRows):
 
     def load(self, spec: Spec, folder: Path) -> Translator:
         from surefoot.tasks.seq2seq import factory
+        from surefoot.tasks.seq2seq.decoding.int8 import Int8Search
 
-        return self._with_prefix_and_languages(factory.load(spec, str(folder)), spec)
+        model = factory.load(spec, str(folder))
+        model.engine = Int8Search(folder, model.tokenizer) if INT8 in spec else None
+        return self._with_prefix_and_languages(model, spec)
 
     def save(self, model: Translator, folder: Path) -> None:
         from surefoot.tasks.seq2seq import hf_models
@@ -241,6 +279,8 @@ class Seq2Seq(Task, HasVocabulary, ImportsWeights, ListsErrors, RanksRows):
         self, model: Translator, batch: Batch
     ) -> tuple[Mapping[str, float], list[tuple[str, str]]]:
         """Return each source with its output, since the cache has only a source's token ids."""
+        from surefoot.tasks.seq2seq.decoding.outputs import decode
+
         counts = {
             **super().count(model, batch),
             "truncated_sources": batch.source.truncated,
@@ -249,7 +289,7 @@ class Seq2Seq(Task, HasVocabulary, ImportsWeights, ListsErrors, RanksRows):
         if not self._decodes or not math.isfinite(counts["loss"]):
             return counts, []
         try:
-            outputs = model.decode(batch.source, self._beam, self._eval_limits[1])
+            outputs = [best for (best,) in decode(model, batch.source, self._decoding)]
         except FloatingPointError:
             return counts | {"logit": math.nan}, []
         texts = [output.text for output in outputs]
@@ -279,30 +319,27 @@ class Seq2Seq(Task, HasVocabulary, ImportsWeights, ListsErrors, RanksRows):
         return (metrics.scores(counts, self._bleu_tokenizer) if self._decodes else {}) | truncated
 
     def predict(self, model: Translator, inputs: list[Any]) -> list[dict[str, Any]]:
+        from surefoot.tasks.seq2seq import predictions
+
+        if self._scores_pairs:
+            return predictions.score(model, [*map(self._sides.pair_of, inputs)], self._eval_limits)
         sources = [one if isinstance(one, str) else self._sides.source_of(one) for one in inputs]
-        results: list[dict[str, Any]] = [{"source": one, "target": ""} for one in sources]
-        filled = [result for result in results if result["source"].strip()]
-        texts = [model.prefix + result["source"].strip() for result in filled]
-        for index, source_truncated, output in model.translate(
-            texts, self._beam, self._eval_limits
-        ):
-            truncated = ["source"] * source_truncated + ["target"] * output.truncated
-            filled[index] |= {"target": output.text} | (
-                {"truncated": truncated} if truncated else {}
-            )
-        return results
+        return predictions.translate(model, sources, self._eval_limits[0], self._predicting)
 
     def samples(self, model: Translator, rows: pa.Table) -> list[dict[str, str]]:
         """Decode up to twice the reference length, since an untrained model may never stop."""
+        from surefoot.tasks.seq2seq.decoding.outputs import decode
         from surefoot.utils.tensors import to_device
 
         batch = to_device(self.collate(model, rows), model.network.device)
         longest = min(self._eval_limits[1], 2 * batch.target.ids.shape[1])
         sources = model.tokenizer.batch_decode(batch.source.ids, skip_special_tokens=True)
-        outputs = model.decode(batch.source, self._beam, longest)
+        outputs = decode(model, batch.source, self._decoding._replace(longest=longest))
         return [
             {"input": source, "expected": references[0], "predicted": output.text}
-            for source, references, output in zip(sources, batch.references, outputs, strict=True)
+            for source, references, (output,) in zip(
+                sources, batch.references, outputs, strict=True
+            )
         ]
 
     def embeddings(self, model: Translator, train: Corpus, most: int) -> tuple[list[str], Tensor]:
@@ -311,7 +348,7 @@ class Seq2Seq(Task, HasVocabulary, ImportsWeights, ListsErrors, RanksRows):
     def decoding(self, model: Translator, spec: Spec) -> tuple[int | None, tuple[int, int]]:
         """Give the model its prefix and languages. Return the beam and limits of `predict`."""
         self._with_prefix_and_languages(model, spec).use_languages()
-        return self._beam, self._eval_limits
+        return self._decoding.beam, self._eval_limits
 
     def _with_prefix_and_languages(self, model: Translator, spec: Spec) -> Translator:
         data_format = self.build_data_format()

@@ -1,6 +1,6 @@
 """Build a batch from cached rows. The audio is decoded, checked again and augmented here."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,14 +15,15 @@ from surefoot.tasks.speech.audio import decode
 from surefoot.tasks.speech.audio.clip import Clip, bad_audio
 from surefoot.tasks.speech.audio.decode import Samples
 from surefoot.tasks.speech.data_format import load_sound, num_samples, refuse_unalignable
-from surefoot.tasks.speech.features import augment
+from surefoot.tasks.speech.features import augment, chunk_inputs
 from surefoot.tasks.speech.features.augment import NoiseSource
-from surefoot.tasks.speech.features.fbank import filterbank
+from surefoot.tasks.speech.features.fbank import filterbank, with_silence
 from surefoot.tasks.speech.models.ctc import Counts
 from surefoot.tasks.speech.models.presets import SAMPLE_RATE
 from surefoot.tasks.speech.text.alignment import Alignment
 
 _MAX_UNWINDOWED_SAMPLES = 60 * SAMPLE_RATE  # attention's memory grows with the square of the length
+_MOST_SILENCE = 64  # frames
 
 
 class Padded(NamedTuple):
@@ -44,6 +45,8 @@ class Batch(NamedTuple):
     """
     order: Sequence[int] = ()
     """In scoring, the position of each row in `texts` followed by `without_loss`."""
+    has_two_views: bool = False
+    """Whether the second half of the batch is the first with other masks, for CR-CTC."""
 
 
 def _has_loss(alignment: Alignment, row: dict[str, Any]) -> bool:
@@ -56,19 +59,24 @@ class Collator:
     """Loads and augments utterances. A row's augmentation is seeded by its key and its draw."""
 
     alignment: Alignment
-    centred: bool
+    centred: Callable[[Samples], Samples]
+    chunk: int | None
+    """The size of a streaming model's chunks."""
     run_commands: bool
     speeds: Sequence[float]
     noises: NoiseSource
     spec_augment: float
+    views: int
 
     def batch(self, rows: pa.Table, training: bool) -> Batch:
-        inputs, utterances = [], rows.to_pylist()
+        each, utterances = [], rows.to_pylist()
         for row in utterances:
             random = np.random.default_rng([row.get(DRAW, 0), row[KEY]]) if training else None
-            inputs.append(self._utterance(row, random))
-        targets = [np.array(row["tokens"], np.int64) for row in utterances]
-        return Batch(pad(inputs), pad(targets, spare=1), [row["text"] for row in utterances])
+            each.append(self._views(row, random))
+        inputs, views = [one for view in zip(*each, strict=True) for one in view], len(each[0])
+        targets = [np.array(row["tokens"], np.int64) for row in utterances] * views
+        texts = [row["text"] for row in utterances]
+        return Batch(pad(inputs), pad(targets, spare=1), texts, has_two_views=views == 2)
 
     def for_scoring(self, rows: pa.Table) -> Batch:
         """Build a batch that keeps every row, even those that have no loss."""
@@ -82,13 +90,15 @@ class Collator:
         return Batch(empty, empty, [], others, order)
 
     def as_input(self, sound: Samples) -> Samples:
-        """Convert samples or stored features to what the model takes."""
+        """Convert samples or stored features to what the model takes outside training."""
+        return chunk_inputs.whole_chunks(sound, self.chunk) if self.chunk else self._features(sound)
+
+    def _features(self, sound: Samples) -> Samples:
         if self.alignment.convolutions is not None:
             return sound
-        features = filterbank(sound) if sound.ndim == 1 else sound
-        return features - features.mean(0) if self.centred else features
+        return self.centred(filterbank(sound) if sound.ndim == 1 else sound)
 
-    def _utterance(self, row: dict[str, Any], random: Generator | None) -> Samples:
+    def _views(self, row: dict[str, Any], random: Generator | None) -> list[Samples]:
         clip, tokens, speed = Clip.unpack(row["clip"]), row["tokens"], 1.0
         if random and not clip.features:
             speed = self.speeds[int(random.integers(len(self.speeds)))]
@@ -103,17 +113,21 @@ class Collator:
                 clip, "changed-audio", "has changed since the run began. Restore the file."
             )
         if not random:
-            return self.as_input(sound)
+            return [self.as_input(sound)]
         if drawn := self.noises.draw(random, samples, SAMPLE_RATE):
             noise, power_ratio = drawn
             if clip.features:
                 sound = augment.mix_features(sound, filterbank(noise), power_ratio)
             else:
                 sound = augment.mix(sound, noise, power_ratio)
-        sound = self.as_input(sound)
+        sound = self._features(sound)
         if sound.ndim == 1:  # a model that takes samples masks its own features
-            return sound
-        return augment.spec_augment(sound, random, self.spec_augment)
+            return [sound]
+        views = augment.spec_augment(sound, random, self.spec_augment, self.views)
+        if self.chunk:  # a stream is flushed with silence, which must not sound like words
+            frames = max(0, int(random.integers(-_MOST_SILENCE, _MOST_SILENCE)))
+            return [with_silence(one, frames) for one in views]
+        return views
 
 
 def pad(arrays: list[Any], spare: int = 0) -> Padded:

@@ -10,7 +10,7 @@ import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Self
@@ -34,6 +34,7 @@ from surefoot.tasks.speech.manifests import Manifests, discovery, embedded
 from surefoot.tasks.speech.models.presets import SAMPLE_RATE
 from surefoot.tasks.speech.text import units
 from surefoot.tasks.speech.text.alignment import HOP, Alignment
+from surefoot.tasks.speech.whisper import units as whisper
 from surefoot.tasks.vocab.files import SPACE
 
 _MAX_SECONDS = MAX_SAMPLES / SAMPLE_RATE
@@ -51,13 +52,15 @@ class SpeechFormat(DataFormat):
     alignment: Alignment
     durations: tuple[float, float | None]
     run_commands: bool
+    prompt: whisper.Prompt
     vocabulary: units.Vocabulary | None = None
+    model_folder: Path | None = None
     scoring: bool = False
     """Whether to keep every utterance that can be decoded, with or without a loss."""
 
     def with_vocabulary(self, vocabulary: units.Vocabulary, model_folder: Path | None) -> Self:
-        alignment = replace(self.alignment, convolutions=vocabulary.get("convolutions"))
-        return replace(self, vocabulary=vocabulary, alignment=alignment)
+        alignment = self.alignment.for_vocabulary(vocabulary)
+        return replace(self, vocabulary=vocabulary, alignment=alignment, model_folder=model_folder)
 
     def for_scoring(self) -> Self:
         return replace(self, durations=(0, None), scoring=True)
@@ -65,11 +68,11 @@ class SpeechFormat(DataFormat):
     @cached_property
     def _units(self) -> units.Units:
         assert self.vocabulary
-        return units.cached(json.dumps(self.vocabulary))
+        return _units(json.dumps(self.vocabulary), self.model_folder, self.prompt)
 
     def cache_key(self) -> str:
         # As JSON, a vocabulary is the same whether it was just built or read from a run.
-        rest = replace(self, vocabulary=None)
+        rest = replace(self, vocabulary=None, model_folder=None)
         return f"speech {_VERSION} {rest!r} {json.dumps(self.vocabulary)}"
 
     def column_names(self) -> list[str]:
@@ -114,7 +117,8 @@ class SpeechFormat(DataFormat):
             try:
                 example = self.check(record, addresses)
             except BadExample as problem:
-                problem.reference = None if record["text"] is None else {"text": record["text"]}
+                text = record["text"]
+                problem.reference = None if text is None else self._reference(text)
                 files.extend(files_of(clip) if problem.code == FILTERED else ())
                 raise
             files.extend(files_of(clip))
@@ -148,10 +152,16 @@ class SpeechFormat(DataFormat):
         clip = record["clip"]
         clip = clip._replace(embedded=addresses.get(clip.embedded)) if addresses else clip
         fields = {"clip": clip.pack(), "samples": samples, "text": text, "tokens": tokens}
+        fields |= self._reference(text) if self.scoring else {}
         fields |= {attachments.COLUMN: clip.embedded} if clip.embedded else {}
         # Keyed by content, so that moving a corpus changes neither its dev split nor augmentation.
         key = digest + text
         return Example(fields | {"unknown": json.dumps(unknown)}, samples / SAMPLE_RATE, key)
+
+    def _reference(self, text: str) -> dict[str, str]:
+        """Return the fields that an output is scored against."""
+        normalized = {"normalized": self._units.normalized(text)} if self._units.normalizer else {}
+        return {"text": text} | normalized
 
     def _measure(self, clip: Clip) -> tuple[int, str]:
         """Return the number of samples and their hash, holding one block at a time."""
@@ -180,6 +190,14 @@ class SpeechFormat(DataFormat):
             raise BadExample(FILTERED, f"It lasts {seconds:.2f} s, and options.{bound}.")
 
 
+@lru_cache(4)
+def _units(encoded: str, model_folder: Path | None, prompt: whisper.Prompt) -> units.Units:
+    """Return the tokenizer for a vocabulary given as JSON."""
+    if whisper.KEY in (vocabulary := json.loads(encoded)):
+        return whisper.WhisperUnits(vocabulary, model_folder, prompt)
+    return units.Units(vocabulary)
+
+
 def load_sound(clip: Clip, run_commands: bool, speed: float = 1) -> Samples:
     """Return the clip's stored features if it has them, or else its samples."""
     if clip.features:
@@ -196,5 +214,5 @@ def refuse_unalignable(
     alignment: Alignment, clip: Clip, samples: int, tokens: Sequence[int]
 ) -> None:
     if reason := alignment.why_unalignable(samples, tokens):
-        message = f"{reason}. Check that this transcript belongs to this audio."
-        raise BadExample("unalignable", message, [] if clip.command else files_of(clip))
+        message = f"{reason}. {alignment.ADVICE}"
+        raise BadExample(alignment.CODE, message, [] if clip.command else files_of(clip))

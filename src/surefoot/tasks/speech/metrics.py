@@ -7,7 +7,9 @@ from itertools import zip_longest
 from typing import Any
 
 from surefoot.errors import require
+from surefoot.tasks.speech.text.units import Units, tidy
 
+_NORMALIZER = "normalizer "  # with a name after it, the key of a count that says which was used
 _ERRORS = ("substitutions", "deletions", "insertions")
 _MARKS = {"equal": "", "substitute": "S", "delete": "D", "insert": "I"}
 
@@ -24,6 +26,40 @@ def counts(outputs: list[str], references: list[str]) -> dict[str, int]:
         "character_errors": sum(getattr(characters, kind) for kind in _ERRORS),
         "characters": sum(map(len, characters.references)),
     }
+
+
+def compared(
+    outputs: list[str], references: list[str], units: Units
+) -> tuple[dict[str, int], list[str]]:
+    """Return the counts after the model's text normalisation, and the outputs after it."""
+    if not units.normalizer:
+        return counts(outputs, references), outputs
+    raw = _raw_counts(outputs, references) | {_NORMALIZER + units.normalizer: 1}
+    outputs, references = (list(map(units.normalized, one)) for one in (outputs, references))
+    return counts(outputs, references) | raw, outputs
+
+
+def missed(row: Mapping[str, Any]) -> dict[str, int]:
+    """Return the counts of an empty output."""
+    raw = _raw_counts([""], [tidy(row["text"])]) if "normalized" in row else {}
+    return counts([""], [_reference(row)]) | raw
+
+
+def error(row: Mapping[str, Any], output: str) -> dict[str, Any] | None:
+    """Return what is wrong with a row's output, or None if it is right."""
+    if not (found := counts([output], [expected := _reference(row)]))["character_errors"]:
+        return None
+    texts = {"expected": expected, "predicted": output}
+    return {**texts, "alignment": aligned(output, expected), **found}
+
+
+def _reference(row: Mapping[str, Any]) -> str:
+    return tidy(row.get("normalized", row["text"]))
+
+
+def _raw_counts(outputs: list[str], references: list[str]) -> dict[str, int]:
+    found = counts(outputs, references)
+    return {"raw_errors": sum(found[kind] for kind in _ERRORS), "raw_words": found["words"]}
 
 
 def aligned(output: str, reference: str) -> list[str]:
@@ -51,10 +87,15 @@ def _width(text: str) -> int:
 def scores(totals: Mapping[str, float]) -> dict[str, Any]:
     """Return WER and CER, in percent, from counts summed over a corpus."""
     errors = {kind: int(totals.get(kind, 0)) for kind in _ERRORS}
-    words = int(totals.get("words", 0))
+    words, raw = int(totals.get("words", 0)), dict[str, Any]()
+    if totals.get("raw_words"):
+        names = (key.removeprefix(_NORMALIZER) for key in totals if key.startswith(_NORMALIZER))
+        raw = {"normalizer": next(names, None)}
+        raw["raw_wer"] = 100 * totals["raw_errors"] / totals["raw_words"]
     return {
         "wer": 100 * sum(errors.values()) / words if words else math.nan,
         "cer": 100 * totals["character_errors"] / totals["characters"] if words else math.nan,
+        **raw,
         "words": words,
         **errors,
     }

@@ -58,10 +58,10 @@ def about_test_set(data: Corpus, alignment: Alignment) -> list[Event]:
             if reason:
                 problems.append(f"{row_location(data.problem('dev', row, '', ''))}: {reason}")
     message = (
-        f"Utterances that cannot be aligned count in the error rates, and not in the loss: "
+        f"Utterances that {alignment.PROBLEM} count in the error rates, and not in the loss: "
         f"{len(problems):,}. {'. '.join(problems[:_MAX_IN_MESSAGE])}. Check their transcripts."
     )
-    return [notice("unalignable", message, utterances=problems[:_MAX_LISTED])] if problems else []
+    return [notice(alignment.CODE, message, utterances=problems[:_MAX_LISTED])] if problems else []
 
 
 def about_noise(noises: NoiseSource) -> list[Event]:

@@ -20,6 +20,7 @@ from surefoot.tasks.speech.manifests import Manifests
 
 _MAX_WARP, _MAX_FREQUENCY_MASK, _MAX_TIME_MASK = 80, 27, 100
 _MAX_TIME_MASKS, _MASKED_FRACTION = 10, 0.15
+_MORE_MASKS_IN_VIEWS = 2.5
 
 
 @dataclass(frozen=True)
@@ -97,20 +98,30 @@ def mix_features(speech: Samples, noise: Samples, power_ratio: float) -> Samples
     return mixed
 
 
-def spec_augment(features: Samples, random: Generator, strength: float) -> Samples:
-    """Apply a time warp, two frequency masks and time masks.
+def spec_augment(
+    features: Samples, random: Generator, strength: float, views: int = 1
+) -> list[Samples]:
+    """Apply a time warp, and then mask each view apart, in frequency and in time.
 
-    At strength 1, the time masks cover up to 15% of the frames.
+    At strength 1, the time masks cover up to 15% of the frames, or 2.5 times that with two views.
     """
-    if not strength or random.random() >= 0.9:
-        return features
-    features, (frames, bins), fill = _time_warp(features, random), features.shape, features.mean()
+    if not strength or (views == 1 and random.random() >= 0.9):
+        return [features] * views
+    warped, fill = _time_warp(features, random), features.mean()
+    in_time = strength * (_MORE_MASKS_IN_VIEWS if views > 1 else 1)
+    return [_masked(warped.copy(), random, strength, in_time, fill) for _ in range(views)]
+
+
+def _masked(
+    features: Samples, random: Generator, in_frequency: float, in_time: float, fill: np.float32
+) -> Samples:
+    frames, bins = features.shape
     for _ in range(2):
-        width = random.integers(min(bins, round(_MAX_FREQUENCY_MASK * strength) + 1))
+        width = random.integers(min(bins, round(_MAX_FREQUENCY_MASK * in_frequency) + 1))
         start = random.integers(bins - width + 1)
         features[:, start : start + width] = fill
-    budget = min(1, _MASKED_FRACTION * strength) * frames
-    masks = min(_MAX_TIME_MASKS, math.ceil(budget / _MAX_TIME_MASK * max(1, strength)))
+    budget = min(1, _MASKED_FRACTION * in_time) * frames
+    masks = math.ceil(min(_MAX_TIME_MASKS, budget / _MAX_TIME_MASK) * max(1, in_time))
     for _ in range(masks):
         width = random.integers(min(_MAX_TIME_MASK, int(budget / masks)) + 1)
         start = random.integers(frames - width + 1)
@@ -123,7 +134,7 @@ def _time_warp(features: Samples, random: Generator) -> Samples:
     frames = len(features)
     max_shift = min(_MAX_WARP, frames // 8)  # so that neither side shrinks below half
     if not max_shift:
-        return features.copy()
+        return features
     centre = int(random.integers(2 * max_shift, frames - 2 * max_shift))
     moved = centre + int(random.integers(-max_shift, max_shift + 1))
     positions = np.interp(np.arange(frames), [0, moved, frames - 1], [0, centre, frames - 1])

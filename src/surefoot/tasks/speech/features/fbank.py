@@ -17,22 +17,50 @@ from surefoot.tasks.speech.models.presets import MEL_BINS
 from surefoot.tasks.speech.text.alignment import HOP
 
 _WINDOW, _FFT, _PREEMPHASIS = 400, 512, 0.97
+_OVERHANG = (_WINDOW - HOP) // 2
+_FLOOR = float(np.finfo(np.float32).eps)
 
 
 def filterbank(samples: Samples) -> Samples:
     """Return features [frames, bins] for samples in [-1, 1] at 16 kHz."""
-    count, (window, filters) = (len(samples) + HOP // 2) // HOP, _tables()
-    if not count:
+    if not (count := (len(samples) + HOP // 2) // HOP):
         return np.zeros((0, MEL_BINS), np.float32)
-    mirrored = np.pad(samples, ((_WINDOW - HOP) // 2, _WINDOW), "symmetric")
-    frames = np.lib.stride_tricks.sliding_window_view(mirrored, _WINDOW)[::HOP][:count]
+    return _features(np.pad(samples, (_OVERHANG, _WINDOW), "symmetric"), count)
+
+
+def with_silence(features: Samples, frames: int) -> Samples:
+    """Append the frames that samples of zero would give."""
+    return np.pad(features, ((0, frames), (0, 0)), constant_values=np.log(_FLOOR))
+
+
+class OnlineFilterbank:
+    """Gives the frames of `filterbank` as soon as their samples have come."""
+
+    DELAY = _WINDOW // 2
+    """The samples by which its frames lag behind those that `filterbank` counts."""
+
+    def __init__(self) -> None:
+        self._samples, self._has_begun = np.zeros(0, np.float32), False
+
+    def accept(self, samples: Samples) -> Samples:
+        samples = np.concatenate([self._samples, samples])
+        if not self._has_begun and len(samples) >= _OVERHANG:
+            samples, self._has_begun = np.pad(samples, (_OVERHANG, 0), "symmetric"), True
+        count = max(0, (len(samples) - _WINDOW) // HOP + 1)
+        self._samples = samples[count * HOP :]
+        return _features(samples, count) if count else np.zeros((0, MEL_BINS), np.float32)
+
+
+def _features(samples: Samples, count: int) -> Samples:
+    window, filters = _tables()
+    frames = np.lib.stride_tricks.sliding_window_view(samples, _WINDOW)[::HOP][:count]
     frames = frames - frames.mean(1, keepdims=True)
     padded = np.zeros((count, _FFT), np.float32)  # the window is 0 at the first sample
     padded[:, 1:_WINDOW] = (frames[:, 1:] - np.float32(_PREEMPHASIS) * frames[:, :-1]) * window[1:]
     with torch.autocast("cpu", enabled=False):
         spectrum = torch.view_as_real(torch.fft.rfft(torch.from_numpy(padded))).square_()
         energies = (spectrum[..., 0] + spectrum[..., 1]) @ filters
-        return energies.clamp_(min=torch.finfo(torch.float32).eps).log_().numpy()
+        return energies.clamp_(min=_FLOOR).log_().numpy()
 
 
 @cache

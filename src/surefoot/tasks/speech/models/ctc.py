@@ -1,4 +1,6 @@
-"""CTC: the head, the loss, and greedy and prefix beam search."""
+"""CTC: the head, the loss, and consistency regularisation (arXiv 2410.05101)."""
+
+import math
 
 import numpy as np
 import torch
@@ -6,16 +8,17 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from surefoot.tasks.speech.models.ctc_search import collapse, prefix_beam_search
-
 Counts = NDArray[np.int64]
-Tokens = tuple[int, ...]
+_ODDS_OF_BLANK = 4
 
 
 class Head(nn.Module):
     def __init__(self, width: int, vocabulary: int) -> None:
         super().__init__()
         self.output = nn.Linear(width, vocabulary)
+        # From an even start, a common word can take the blank's part and cover the pauses. The
+        # model then memorises a small corpus with its words in the wrong places, and drops repeats.
+        self.output.bias.data[0] += math.log(_ODDS_OF_BLANK * vocabulary)
 
     def forward(self, x: Tensor, training: bool) -> Tensor:
         logits: Tensor = self.output(functional.dropout(x, 0.1, training))
@@ -31,10 +34,12 @@ def loss(logits: Tensor, frames: Counts, targets: Tensor, tokens: Counts, blank:
     return torch.ctc_loss(scores, targets, frames.tolist(), tokens.tolist(), blank, 0).sum()
 
 
-def search(logits: Tensor, frames: Counts, blank: int, beam: int) -> list[Tokens]:
-    """Decode each utterance: greedily if `beam` is 1, and by prefix beam search otherwise."""
-    if beam == 1:
-        paths = (path[:n] for path, n in zip(logits.argmax(-1).tolist(), frames, strict=True))
-        return [collapse(path, blank) for path in paths]
-    rows = logits.detach().float().cpu().numpy()
-    return [prefix_beam_search(one[:n], blank, beam) for one, n in zip(rows, frames, strict=True)]
+def inconsistency(logits: Tensor, frames: Counts) -> Tensor:
+    """Return CR-CTC's penalty, summed over real frames. The batch's halves are two views.
+
+    Each view is drawn towards the other, which is held fixed, by their KL divergence.
+    """
+    logs = logits.float().log_softmax(-1)
+    others = logs.detach().roll(len(logs) // 2, 0)
+    real = torch.from_numpy(np.arange(logs.shape[1]) < frames[:, None]).to(logs.device)
+    return (functional.kl_div(logs, others, reduction="none", log_target=True).sum(2) * real).sum()

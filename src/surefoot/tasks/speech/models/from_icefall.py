@@ -9,7 +9,7 @@ from torch import Tensor
 from surefoot.errors import InputError
 from surefoot.tasks.base import Spec
 from surefoot.tasks.mixins import ImportedWeights
-from surefoot.tasks.speech.models.presets import PRESETS
+from surefoot.tasks.speech.models.presets import PRESETS, STREAMING
 from surefoot.tasks.speech.text import units
 from surefoot.tasks.speech.zipformer import icefall
 
@@ -32,6 +32,8 @@ def import_weights(
     if not icefall.recognises(state_dict):
         return None
     shape, weights = icefall.translate(state_dict)
+    if spec and spec.get("shape", {}).get("causal"):
+        shape = shape.streaming()
     heads = [weights.get(f"{head}.output.bias") for head in ("ctc", "transducer")]
     size = next((len(bias) for bias in heads if bias is not None), 0)
     notes = ["It is an icefall Zipformer2, and the model takes its sizes."]
@@ -47,9 +49,12 @@ def import_weights(
             "Give the bpe.model or tokens.txt that it was trained with."
         )
     own = {"shape": asdict(shape), "vocabulary": vocabulary, "trained": True}
-    name = next((name for name, one in PRESETS.items() if one == shape), "medium")
+    nearest = "medium" + STREAMING * shape.causal
+    name = next((name for name, one in PRESETS.items() if one == shape), nearest)
     loss = _LOSSES.get((heads[0] is not None, heads[1] is not None), "ctc")  # it may have no head
-    arguments = {"model": name, "loss": loss}
+    arguments: dict[str, object] = {"model": name, "loss": loss}
+    if loss != "ctc":
+        arguments["max_symbols_per_frame"] = 1  # as icefall decodes it
     return ImportedWeights((spec or {"dropout": None}) | own, weights, arguments, " ".join(notes))
 
 

@@ -1,11 +1,16 @@
 """Zipformer2 model sizes, and the default training settings for each."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 SAMPLE_RATE, MEL_BINS = 16_000, 80
-MODEL_HINT = "Give tiny, small, medium, large, or the name or folder of a Hugging Face CTC model."
+MODEL_HINT = (
+    "Give tiny, small, medium or large, one of those with -streaming, or the name or folder of "
+    "Whisper or of a Hugging Face CTC model."
+)
+STREAMING = "-streaming"
+_USUAL_LEVEL = -7.0
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,24 @@ class Shape:
     """Whether the transducer emits exactly one token or blank per frame."""
     centred: bool = False
     """Whether each utterance's mean is subtracted from its filterbanks."""
+    skips_silence: bool = False
+    """Whether that mean leaves out digital silence."""
+    causal: bool = False
+    """Whether it streams: its attention and convolutions see nothing beyond the chunk."""
+    chunk_sizes: list[int | None] = field(default_factory=lambda: [16, 32, 64, None])
+    """What a streaming model draws from in training, in frames at 50 Hz. None is no limit."""
+    level: float = 0
+    """What the encoder subtracts from every filterbank value."""
+
+    def streaming(self) -> "Shape":
+        """Return the streaming version of this shape.
+
+        A stream has no utterance mean. So `tiny` subtracts a fixed level instead, and it trains on
+        short chunks only.
+        """
+        small: dict[str, Any] = {"level": _USUAL_LEVEL, "chunk_sizes": [16, 32]}
+        shape = replace(self, **small) if self.centred else self
+        return replace(shape, causal=True, centred=False, skips_silence=False)
 
 
 PRESETS = {
@@ -54,6 +77,7 @@ PRESETS = {
         context=1,
         monotonic=True,
         centred=True,
+        skips_silence=True,
     ),
     "small": Shape(
         layers=[2] * 6,
@@ -74,6 +98,7 @@ PRESETS = {
         unmasked=[192, 192, 256, 320, 256, 192],
     ),
 }
+PRESETS |= {name + STREAMING: shape.streaming() for name, shape in PRESETS.items()}
 
 
 def defaults(model: str, seconds: float) -> dict[str, Any]:
@@ -82,7 +107,7 @@ def defaults(model: str, seconds: float) -> dict[str, Any]:
         size = min(200, max(16, round(math.sqrt(seconds) / 2)))
         return {"batch.size": size, "train.epochs": 5, "optim.lr": 3e-5, "optim.warmup": 0.1}
     scratch = {"optim.name": "scaled-adam", "optim.clip_norm": 0}
-    if model == "tiny":
+    if (model := model.removesuffix(STREAMING)) == "tiny":
         epochs = max(1, min(200, round(500_000 / seconds)))
         return scratch | {"batch.size": 48, "train.epochs": epochs, "optim.lr": 0.06}
     return scratch | {

@@ -11,8 +11,6 @@ from torch import Tensor, nn
 from surefoot.errors import InputError
 from surefoot.tasks import huggingface
 from surefoot.tasks.speech.collate import Padded
-from surefoot.tasks.speech.models import ctc
-from surefoot.tasks.speech.models.ctc import Tokens
 from surefoot.tasks.speech.models.presets import MODEL_HINT, SAMPLE_RATE
 from surefoot.tasks.speech.models.recognizer import EncoderOutput, Recognizer
 from surefoot.tasks.speech.text.alignment import Alignment
@@ -64,12 +62,6 @@ class Wav2Vec2Recognizer(Recognizer):
         # Padding would change its output, and on a CPU a batch is no faster.
         logits = [self._logits([one], n)[0] for one, n in zip(sounds, frames, strict=True)]
         return EncoderOutput(nn.utils.rnn.pad_sequence(logits, batch_first=True), frames)
-
-    def losses(self, encoded: EncoderOutput, targets: Padded) -> dict[str, Tensor]:
-        return {"ctc": ctc.loss(encoded.x, encoded.frames, *targets, blank=self.units.blank)}
-
-    def search(self, encoded: EncoderOutput, head: str, beam: int) -> list[Tokens]:
-        return ctc.search(encoded.x, encoded.frames, self.units.blank, beam)
 
     def save(self, folder: Path) -> None:
         """Save in the layout of transformers, so that its pipeline can open the folder."""

@@ -13,8 +13,8 @@ from ..audio.clip import Clip
 from ..audio.decode import Samples, blocks
 from ..audio.segment import segment_from_row
 from ..features.windowing import fbank_options, windows_in
-from ..models.ctc_search import collapse, prefix_beam_search
 from ..models.presets import SAMPLE_RATE
+from ..search.ctc import ctc_search
 from ..text.alignment import Alignment
 from ..text.tokenizer import Units
 
@@ -25,7 +25,8 @@ class OnnxRecognizer:
     def __init__(self, spec: dict[str, Any], folder: Path, threads: int) -> None:
         self.graph, self.units = Graph(spec, folder, threads), Units(spec["vocabulary"])
         self.alignment = Alignment(True, None, spec["vocabulary"].get("convolutions"))
-        self.centred = bool(spec["shape"] and spec["shape"]["centred"])
+        shape = spec["shape"] or {}  # only a graph of the first release needs its mean subtracted
+        self._centres = shape.get("centred") and not shape.get("skips_silence")
         self._beam = spec["onnx"]["beam"]
 
     def predict(self, inputs: list[Any]) -> list[dict[str, Any]]:
@@ -36,6 +37,9 @@ class OnnxRecognizer:
         values = samples if self.alignment.convolutions else self._filterbank(samples)
         logits, frames = self.graph(values[None], np.array([len(values)], np.int64))
         return logits[0, : frames[0]]
+
+    def centred(self, features: Samples) -> Samples:
+        return features - features.mean(0) if self._centres else features
 
     def _result(self, given: Any) -> dict[str, Any]:
         match given:
@@ -60,10 +64,7 @@ class OnnxRecognizer:
                 continue
             if not np.isfinite(logits := self.logits(window)).all():
                 raise FloatingPointError("the encoder's output has NaN or inf")
-            if self._beam == 1:
-                texts.append(self.units.decode(collapse(logits.argmax(1).tolist(), blank)))
-            else:
-                texts.append(self.units.decode(prefix_beam_search(logits, blank, self._beam)))
+            texts.append(self.units.decode(ctc_search(blank, self._beam).run(logits)))
         return " ".join(filter(None, texts))
 
     def _filterbank(self, samples: Samples) -> Samples:
@@ -71,4 +72,4 @@ class OnnxRecognizer:
         bank.accept_waveform(SAMPLE_RATE, samples.tolist())
         bank.input_finished()
         features = np.array([bank.get_frame(n) for n in range(bank.num_frames_ready)], np.float32)
-        return features - features.mean(0) if self.centred else features
+        return self.centred(features)

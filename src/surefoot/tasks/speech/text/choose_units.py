@@ -13,6 +13,7 @@ from surefoot.tasks.speech.models.presets import MODEL_HINT, PRESETS
 from surefoot.tasks.speech.text import units
 from surefoot.tasks.speech.text.tokenizer import SPECIAL
 from surefoot.tasks.speech.text.units import Vocabulary
+from surefoot.tasks.speech.whisper import units as whisper
 from surefoot.tasks.vocab.build import Texts
 
 
@@ -26,7 +27,9 @@ def choose(
     if model not in PRESETS:
         if not given and (pretrained := of_pretrained(model)):
             return pretrained
-        subsampling = _subsampling(_config(model))
+        if is_whisper(config := _config(model)):
+            raise InputError(f"{model} keeps its own tokenizer. Unset options.units.")
+        subsampling = _subsampling(config)
     kind = given or ("characters" if subsampling else "bpe")
     if kind in units.KINDS:
         return units.build(kind, size, texts) | subsampling
@@ -35,7 +38,8 @@ def choose(
 
 def of_pretrained(source: str) -> Vocabulary | None:
     """Return a Hugging Face model's units, or None if it has no CTC head."""
-    config = _config(source)
+    if is_whisper(config := _config(source)):
+        return whisper.vocabulary_of(source, config)
     if not any(name.endswith("ForCTC") for name in config.get("architectures") or ()):
         return None
     hint = "Choose new ones, as with --set options.units=characters"
@@ -53,14 +57,18 @@ def of_pretrained(source: str) -> Vocabulary | None:
 
 
 def is_acoustic(config: dict[str, Any]) -> bool:
-    """Return whether the config is that of a wav2vec2-like model."""
-    return "conv_kernel" in config and "conv_stride" in config
+    """Return whether the config is that of Whisper or of a wav2vec2-like model."""
+    return is_whisper(config) or ("conv_kernel" in config and "conv_stride" in config)
+
+
+def is_whisper(config: dict[str, Any]) -> bool:
+    return config.get("model_type") == "whisper"
 
 
 def _config(source: str) -> dict[str, Any]:
     if not is_acoustic(config := huggingface.config_of(source, MODEL_HINT)):
         raise InputError(
-            f"{source} ({config.get('model_type')}) is not like wav2vec2. {MODEL_HINT}"
+            f"{source} ({config.get('model_type')}) is not like Whisper or wav2vec2. {MODEL_HINT}"
         )
     return config
 

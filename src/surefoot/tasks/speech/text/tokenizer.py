@@ -15,6 +15,9 @@ SPECIAL = re.compile(r"<[^<>]+>|\[[A-Z]+\]")
 class Units:
     """A tokenizer for characters, words or subwords."""
 
+    normalizer: str | None = None
+    """The name of what `normalized` does, if it does anything."""
+
     def __init__(self, vocabulary: dict[str, Any]) -> None:
         self.tokens: list[str] = vocabulary["tokens"]
         self.blank: int = vocabulary["blank"]
@@ -32,6 +35,10 @@ class Units:
         """Normalize text for training and scoring. If the tokens have one case, fold to it."""
         return self._fold_case(tidy(text))
 
+    def normalized(self, text: str) -> str:
+        """Return a transcript or an output as it is compared in the error rates."""
+        return text
+
     def encode(self, text: str) -> tuple[list[int], list[str]]:
         """Return the ids of normalized text, and its unknown parts, which become <unk> or drop."""
         parts = self._tokenize(text)
@@ -46,6 +53,11 @@ class Units:
             return tidy(self._sentencepiece.decode_pieces(parts))
         visible = (p for p in parts if not SPECIAL.fullmatch(p) or _UNKNOWN.fullmatch(p))
         return tidy("".join(visible).replace(_SPACE, " "))
+
+    def starts_word(self, token: int) -> bool:
+        """Characters with no space among them, as for Chinese, each count as a word."""
+        has_no_spaces = self._kind == "characters" and _SPACE not in self._ids
+        return self._kind == "words" or has_no_spaces or self.tokens[token].startswith(_SPACE)
 
     def _tokenize(self, text: str) -> list[str]:
         if self._sentencepiece:

@@ -6,9 +6,7 @@ a space.
 """
 
 import base64
-import json
 import re
-from functools import lru_cache
 from pathlib import Path
 
 from surefoot.data.formats import text as lines
@@ -25,12 +23,6 @@ from surefoot.tasks.vocab.files import Vocabulary as Vocabulary
 KINDS = ("bpe", "characters", "words")
 _DEFAULT_BPE_SIZE = 500
 _BLANK = re.compile(r"<(blk|blank|eps|pad)>|\[PAD\]")
-
-
-@lru_cache(4)
-def cached(encoded: str) -> Units:
-    """Return the tokenizer for a vocabulary given as JSON."""
-    return Units(json.loads(encoded))
 
 
 def build(kind: str, size: int | None, texts: building.Texts) -> Vocabulary:

@@ -82,6 +82,13 @@ class Transducer(nn.Module):
         with fp32:
             return simple, loss.pruned_loss(logits, ranges, *lattice, prior, self.monotonic)
 
+    def lattice(self, x: Tensor, tokens: tuple[int, ...]) -> Tensor:
+        """Return the log-probabilities of a blank and the next token: [2, tokens + 1, frames]."""
+        am, given = self.frames(x), torch.tensor([tokens], device=x.device)
+        rows = zip(self.tokens(self.decoder(given, None)[0]), (*tokens, 0), strict=True)
+        logs = [self.join(am, lm).float().log_softmax(1)[:, [0, token]] for lm, token in rows]
+        return torch.stack(logs).permute(2, 0, 1)
+
     def join(self, am: Tensor, lm: Tensor) -> Tensor:
         """Return the joiner's logits."""
         logits: Tensor = self.output(tanh(am + lm))

@@ -1,4 +1,4 @@
-"""A depthwise convolution over time and frequency, with "same" padding."""
+"""Depthwise convolutions over time and frequency, with "same" padding."""
 
 from typing import Any
 
@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from surefoot.tasks.speech.zipformer.cpu_kernels import Floats, array, can_use_kernel, empty_like
+from surefoot.tasks.speech.zipformer.context import Context
+from surefoot.utils.cpu_kernels import Floats, array, can_use_kernel
 from surefoot.utils.numba_kernels import kernel
 
 
@@ -17,68 +18,83 @@ class Depthwise(nn.Conv2d):
 
     def forward(self, x: Tensor) -> Tensor:
         """Convolve `x`, [batch, frames, bins, channels], keeping its shape."""
-        if can_use_kernel(x) and not torch.is_autocast_enabled("cpu"):
-            y: Tensor = _Depthwise.apply(x, self.weight[:, 0].permute(1, 2, 0), self.bias)
-            return y
-        padding = [size // 2 for size in self.kernel_size]
-        y = functional.conv2d(
-            x.permute(0, 3, 1, 2), self.weight, self.bias, 1, padding, 1, self.groups
+        return _depthwise(x, self.weight, self.bias)
+
+
+class ChunkCausal(nn.Conv2d):
+    """The sum of a causal convolution, and of one that sees each chunk alone.
+
+    The second has the weights of `Depthwise`, so an offline model can start a streaming one.
+    """
+
+    def __init__(self, channels: int, frames: int) -> None:
+        super().__init__(channels, channels, (frames, 1), groups=channels)
+        self.causal = Depthwise(channels, frames // 2 + 1)
+        self.causal.bias = nn.Parameter(torch.empty(channels).uniform_(-0.1, 0.1))
+        self.edges = nn.Parameter(torch.zeros(2, channels, frames))
+        """What is added to the second's scale of 1, at the start and at the end of a chunk."""
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:  # type: ignore[override]
+        """Convolve `x`, [batch, frames, 1, channels], whose padding is zeros."""
+        (batch, frames, _, channels), past = x.shape, self.kernel_size[0] // 2
+        size = context.chunks.size if context.chunks else frames
+        chunks = functional.pad(x, (0, 0, 0, 0, 0, -frames % size)).reshape(-1, size, 1, channels)
+        within = _depthwise(chunks, self.weight, self.bias).reshape(batch, -1, 1, channels)
+        x = context.cache.prepend(self, x, past) if context.cache else x
+        causal = _depthwise(
+            x, functional.pad(self.causal.weight, (0, 0, 0, past)), self.causal.bias
         )
-        return y.permute(0, 2, 3, 1)
+        return causal[:, -frames:] + within[:, :frames] * self._scale(frames, size, context)
+
+    def _scale(self, frames: int, size: int, context: Context) -> Tensor:
+        """Where an utterance is one chunk, that ends with the utterance and not with the batch."""
+        reach, places = self.kernel_size[0], torch.arange(frames, device=self.edges.device) % size
+        ends = size if context.chunks or context.real is None else context.real.sum(1)
+        start, end = (
+            functional.pad(one, (0, 1)).T for one in (self.edges[0], self.edges[1].flip(1))
+        )
+        scale = 1 + functional.embedding(places.clamp(max=reach), start)
+        return (scale + functional.embedding((ends - 1 - places).clamp(0, reach), end))[
+            ..., None, :
+        ]
+
+
+def _depthwise(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if torch.is_grad_enabled() and can_use_kernel(x) and not torch.is_autocast_enabled("cpu"):
+        return _Depthwise.apply(x, weight, bias)
+    return _convolve(x, weight, bias)
+
+
+def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    padding = [size // 2 for size in weight.shape[2:]]
+    y = functional.conv2d(x.permute(0, 3, 1, 2), weight, bias, 1, padding, 1, len(weight))
+    return y.permute(0, 2, 3, 1)
 
 
 class _Depthwise(torch.autograd.Function):
+    """On a CPU, torch convolves fast, but is several times slower at the weights' gradient."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         ctx.save_for_backward(x := x.contiguous(), weight)
-        _convolve(array(x), array(weight), array(bias), array(y := empty_like(x)))
-        return y
+        return _convolve(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        (x, weight), grad = ctx.saved_tensors, array(gradients[0])
-        x_grad, weight_grad = empty_like(x), empty_like(weight).zero_()
-        _convolve(grad, array(weight.flip(0, 1)), np.zeros(x.shape[-1], np.float32), array(x_grad))
-        _correlate(array(x), grad, array(weight_grad))
-        return x_grad, weight_grad, gradients[0].sum((0, 1, 2))
-
-
-# Both kernels take the taps down the time axis four at a time, which saves most loads and stores.
-# A tap that is outside the kernel or the utterance reads zeros. Unsigned indices spare numba its
-# check for negative ones.
-
-
-@kernel
-def _convolve(x: Floats, weight: Floats, bias: Floats, out: Floats) -> None:
-    (batch, frames, bins, channels), (kernel_frames, kernel_bins, _) = x.shape, weight.shape
-    none, blank = (
-        np.zeros((kernel_bins, channels), np.float32),
-        np.zeros((bins, channels), np.float32),
-    )
-    for n in range(batch):
-        for t in range(frames):
-            y, top = out[n, t], t - kernel_frames // 2
-            for place in range(bins):
-                for c in range(channels):
-                    y[place, c] = bias[c]
-            end = min(kernel_frames, frames - top)
-            for i in range(max(0, -top), end, 4):
-                x0, w0 = x[n, top + i], weight[i]
-                x1, w1 = (x[n, top + i + 1], weight[i + 1]) if i + 1 < end else (blank, none)
-                x2, w2 = (x[n, top + i + 2], weight[i + 2]) if i + 2 < end else (blank, none)
-                x3, w3 = (x[n, top + i + 3], weight[i + 3]) if i + 3 < end else (blank, none)
-                for j in range(kernel_bins):
-                    side = j - kernel_bins // 2
-                    for place in range(max(0, -side), min(bins, bins - side)):
-                        f, g = np.uint64(place), np.uint64(place + side)
-                        for c in range(channels):
-                            near = y[f, c] + x0[g, c] * w0[j, c] + x1[g, c] * w1[j, c]
-                            y[f, c] = near + x2[g, c] * w2[j, c] + x3[g, c] * w3[j, c]
+        (x, weight), grad = ctx.saved_tensors, gradients[0].contiguous()
+        by_tap = weight.new_zeros(*weight.shape[2:], len(weight))
+        _correlate(array(x), array(grad), array(by_tap))
+        by_weight = by_tap.permute(2, 0, 1)[:, None]
+        return _convolve(grad, weight.flip(2, 3), None), by_weight, grad.sum((0, 1, 2))
 
 
 @kernel
 def _correlate(x: Floats, grad: Floats, out: Floats) -> None:
-    """Accumulate the gradient of the weights into `out`."""
+    """Accumulate the gradient of the weights into `out`, [frames, bins, channels].
+
+    It takes four frames at a time, which saves most loads and stores. A frame that is outside the
+    utterance reads zeros. Unsigned indices spare numba its check for negative ones.
+    """
     (batch, frames, bins, channels), (kernel_frames, kernel_bins, _) = x.shape, out.shape
     blank = np.zeros((bins, channels), np.float32)
     for n in range(batch):

@@ -12,14 +12,13 @@ from torch.nn import functional
 
 from surefoot.tasks.speech.models.presets import Shape
 from surefoot.tasks.speech.zipformer import attention
+from surefoot.tasks.speech.zipformer.context import Cache, Chunks, Context, Lengths
 from surefoot.tasks.speech.zipformer.modules import (
     BiasNorm,
     Bypass,
     Convolution,
     Downsample,
     FeedForward,
-    Lengths,
-    Padding,
     whitening_schedule,
 )
 from surefoot.tasks.speech.zipformer.regularizers import Balancer, Whiten
@@ -40,7 +39,7 @@ class HalfLayer(nn.Module):
         super().__init__()
         width, (min_abs, max_abs) = shape.width[stack], magnitude
         self.attention = attention.SelfAttention(width, shape.heads[stack] * shape.value[stack])
-        self.convolution = Convolution(width, shape.kernel[stack])
+        self.convolution = Convolution(width, shape.kernel[stack], shape.causal)
         self.feed_forward = FeedForward(width, hidden)
         self.balancer = Balancer((0.3, 0.7), ({0: 0, 4000: min_abs}, max_abs), 0.05)
 
@@ -49,11 +48,11 @@ class HalfLayer(nn.Module):
         x: Tensor,
         weights: Tensor,
         attention_keep: Tensor | None,
-        pad: Padding,
+        context: Context,
         schedule: TrainingSchedule | None,
     ) -> Tensor:
-        x = add(x, self.attention(x, weights, schedule), attention_keep)
-        x = add(x, self.convolution(x, pad, schedule), keep_mask(x, _SKIP_MIXING, schedule))
+        x = add(x, self.attention(x, weights, context, schedule), attention_keep)
+        x = add(x, self.convolution(x, context, schedule), keep_mask(x, _SKIP_MIXING, schedule))
         branch = self.balancer(self.feed_forward(x, schedule), schedule)
         return add(x, branch, keep_mask(x, _SKIP_FEED_FORWARD, schedule))
 
@@ -79,14 +78,16 @@ class Layer(nn.Module):
         self.vestige = nn.Parameter(torch.full((width,), 0.5))
 
     def forward(
-        self, before: Tensor, table: Tensor, pad: Padding, schedule: TrainingSchedule | None
+        self, before: Tensor, table: Tensor, context: Context, schedule: TrainingSchedule | None
     ) -> Tensor:
-        weights = self.weights(before, table, pad, schedule)
+        weights = self.weights(before, table, context, schedule)
         attention_keep = keep_mask(before, _SKIP_MIXING, schedule)
         x = before + self.feed_forward(before, schedule)
-        x = add(x, self.nonlinear(x, weights, schedule), attention_keep)
-        x = self.mid_bypass(before, self.first(x, weights, attention_keep, pad, schedule), schedule)
-        x = self.norm_balancer(self.second(x, weights, attention_keep, pad, schedule), schedule)
+        x = add(x, self.nonlinear(x, weights, context, schedule), attention_keep)
+        x = self.mid_bypass(
+            before, self.first(x, weights, attention_keep, context, schedule), schedule
+        )
+        x = self.norm_balancer(self.second(x, weights, attention_keep, context, schedule), schedule)
         x = self.bypass(before, self.norm(x, schedule), schedule)
         return self.whiten(self.balancer(x, schedule), schedule)
 
@@ -115,6 +116,8 @@ class Stack(nn.Module):
         lengths: Lengths,
         channel_keep: Tensor | None,
         schedule: TrainingSchedule | None,
+        chunks: Chunks | None,
+        cache: Cache | None,
     ) -> Tensor:
         """Run the layers.
 
@@ -125,12 +128,19 @@ class Stack(nn.Module):
         before = x
         if self._factor > 1:
             x, lengths = self.downsample(x, lengths)
-        table = attention.relative_positions(x.shape[1], self._position_width, x.device)
+        chunks = chunks and chunks.downsampled(self._factor)
+        if chunks and cache:
+            context = Context.continuing(x, chunks, cache, self._factor)
+        else:
+            context = Context.of(lengths, x, chunks)
+        table = attention.relative_positions(
+            x.shape[1], self._position_width, x.device, context.cached
+        )
         table = functional.dropout(table, 0.15, schedule is not None)
-        padding, mask = Padding.of(lengths, x), self._mask(channel_keep)
+        mask = self._mask(channel_keep)
         x = x if mask is None else x * mask
         for layer in self.layers:
-            x = layer(x, table, padding, schedule)
+            x = layer(x, table, context, schedule)
             x = x if mask is None else x * mask
         if self._factor > 1:
             x = x[:, :, None].expand(-1, -1, self._factor, -1).flatten(1, 2)
@@ -150,20 +160,30 @@ class Encoder(nn.Module):
         super().__init__()
         self.subsampling = Subsampling(shape.channels, shape.width[0])
         self.stacks = nn.ModuleList(Stack(shape, number) for number in range(len(shape.layers)))
-        self.downsample = Downsample(2)
+        self.downsample, self._level = Downsample(2), shape.level
 
     def forward(
-        self, x: Tensor, lengths: Lengths, schedule: TrainingSchedule | None
+        self,
+        x: Tensor,
+        lengths: Lengths,
+        schedule: TrainingSchedule | None,
+        chunks: Chunks | None = None,
+        cache: Cache | None = None,
     ) -> tuple[Tensor, Lengths]:
-        """Encode [batch, frames, bins] to a quarter of the frames, as wide as the widest stack."""
-        x, lengths = self.subsampling(x, lengths, schedule)
+        """Encode [batch, frames, bins] to a quarter of the frames, as wide as the widest stack.
+
+        With a `cache`, `x` is the next chunks of a stream, and the `LOOKAHEAD` frames after them.
+        """
+        x, lengths = self.subsampling(x - self._level, lengths, schedule, cache)
         channel_keep = schedule and (
             torch.rand(len(x), 1, 2, device=x.device) > 0.125
         ).float().cumprod(-1)
         newest = x[..., :0]  # each channel, from the last stack that has it
         for stack in self.stacks:
-            x = stack(x, lengths, channel_keep, schedule)
+            x = stack(x, lengths, channel_keep, schedule, chunks, cache)
             rest = newest[..., x.shape[-1] :]
             newest = torch.cat([x, rest], -1) if rest.shape[-1] else x
+        if cache:
+            cache.frames = cache.frames + x.shape[1]
         x, lengths = self.downsample(newest, lengths)
         return x, lengths

@@ -38,6 +38,9 @@ _RENAMED = {
     r"in_proj|pointwise_conv1": "expand",
     r"out_proj|pointwise_conv2": "project",
     r"depthwise_conv": "depthwise",
+    r"chunkwise_conv_scale": "edges",
+    r"chunkwise_conv\.": "",
+    r"causal_conv": "causal",
     r"^ctc_output\.1": "ctc.output",
     r"^decoder\.": "transducer.decoder.",
     r"^simple_am_proj": "transducer.simple_frames",
@@ -56,13 +59,11 @@ def recognises(weights: Mapping[str, Tensor]) -> bool:
 
 def translate(state_dict: Mapping[str, Tensor]) -> tuple[Shape, dict[str, Tensor]]:
     """Return the model's dimensions, and its converted weights."""
-    if any("causal_conv" in name for name in state_dict):
-        raise InputError("This Zipformer was trained to stream. Give one that has --causal 0.")
     weights = {_renamed(name): tensor for name, tensor in state_dict.items()}
     for name, tensor in weights.items():
         if re.search(r"convnext\.(expand|project)\.weight", name):
             weights[name] = tensor.flatten(1)
-        elif name.endswith("convolution.depthwise.weight"):
+        elif name.endswith(("convolution.depthwise.weight", "causal.weight")):
             weights[name] = tensor[..., None]
     if (table := weights.get("transducer.decoder.embedding.weight")) is not None:
         # With a context of one token icefall has no convolution, so ours is set to the identity.
@@ -109,6 +110,7 @@ def _shape_of(weights: Mapping[str, Tensor]) -> Shape:
         value=by_head("first.attention.expand"),
         position_width=sizes("weights.positions", 1)[0],
         channels=[len(weights[f"encoder.subsampling.convolutions.{n}.bias"]) for n in range(3)],
+        causal=any(name.endswith(".edges") for name in weights),
     )
     if "transducer.tokens.weight" in weights:
         joiner, decoder = weights["transducer.tokens.weight"].shape

@@ -1,35 +1,13 @@
 """The small modules that the encoder is made of. Activations are [batch, frames, channels]."""
 
-from typing import NamedTuple
-
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from surefoot.tasks.speech.zipformer import swoosh
-from surefoot.tasks.speech.zipformer.depthwise import Depthwise
+from surefoot.tasks.speech.zipformer.context import Context, Lengths
+from surefoot.tasks.speech.zipformer.depthwise import ChunkCausal, Depthwise
 from surefoot.tasks.speech.zipformer.regularizers import Balancer, Whiten, limit_param_value
 from surefoot.tasks.speech.zipformer.schedules import Schedule, TrainingSchedule, keep_mask
-
-Lengths = NDArray[np.int64] | Tensor
-"""Lengths stay on the CPU, so that reading one never waits for a GPU. Tracing uses a tensor."""
-
-
-class Padding(NamedTuple):
-    """The padding masks of a batch. Both are None if nothing is padded."""
-
-    real: Tensor | None
-    """[batch, frames, 1]: whether a frame is part of its utterance."""
-    bias: Tensor | None
-    """[batch, 1, 1, frames]: an attention bias, 0 for real frames and -inf for padding."""
-
-    @classmethod
-    def of(cls, lengths: Lengths, x: Tensor) -> "Padding":
-        if isinstance(lengths, np.ndarray) and lengths.min() == x.shape[1]:
-            return cls(None, None)
-        real = (torch.arange(x.shape[1]) < torch.as_tensor(lengths)[:, None]).to(x.device)
-        return cls(real[..., None], torch.where(real, 0.0, -torch.inf)[:, None, None])
 
 
 def scaled_linear(inputs: int, outputs: int, scale: float, bias: bool = True) -> nn.Linear:
@@ -93,17 +71,20 @@ class FeedForward(nn.Module):
 
 
 class Convolution(nn.Module):
-    def __init__(self, width: int, kernel: int) -> None:
+    def __init__(self, width: int, kernel: int, causal: bool) -> None:
         super().__init__()
         self.expand, self.project = nn.Linear(width, 2 * width), scaled_linear(width, width, 0.05)
-        self.depthwise, self.whiten = Depthwise(width, kernel), Whiten(whitening_schedule(7.5))
+        self.depthwise = (ChunkCausal if causal else Depthwise)(width, kernel)
+        self.whiten = Whiten(whitening_schedule(7.5))
         self.gate_balancer = Balancer(({0: 0.05, 8000: 0.025}, 1), (1.5, {0: 5, 8000: 10}))
         self.balancer = Balancer(({0: 0.1, 8000: 0.05}, 1), ({0: 0.2, 20_000: 0.5}, 10))
 
-    def forward(self, x: Tensor, padding: Padding, schedule: TrainingSchedule | None) -> Tensor:
+    def forward(self, x: Tensor, context: Context, schedule: TrainingSchedule | None) -> Tensor:
         x, gate = self.expand(x).chunk(2, -1)
         x = x * self.gate_balancer(gate, schedule).sigmoid()
-        x = self.depthwise((x if padding.real is None else x * padding.real)[:, :, None])
+        x = (x if context.real is None else x * context.real)[:, :, None]
+        is_causal = isinstance(self.depthwise, ChunkCausal)
+        x = self.depthwise(x, context) if is_causal else self.depthwise(x)
         return self.project(
             swoosh.SWOOSH_R(self.whiten(self.balancer(x.squeeze(2), schedule), schedule))
         )

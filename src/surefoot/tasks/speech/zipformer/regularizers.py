@@ -14,8 +14,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from surefoot.tasks.speech.zipformer.cpu_kernels import Floats, array, can_use_kernel, empty_like
 from surefoot.tasks.speech.zipformer.schedules import Schedule, TrainingSchedule
+from surefoot.utils.cpu_kernels import Floats, array, can_use_kernel, empty_like
 from surefoot.utils.numba_kernels import kernel
 
 _DEFAULT_PROBABILITY: Schedule = {0: 0.5, 8000: 0.125}

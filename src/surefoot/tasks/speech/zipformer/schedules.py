@@ -1,6 +1,8 @@
 """The randomness and the scheduled values of one training pass."""
 
 import random
+from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 Schedule = float | dict[float, float]
 """A constant, or a piecewise-linear function of the batch count, like icefall's ScheduledFloat."""
 
+T = TypeVar("T")
 _DROPOUT: Schedule = {0: 0.3, 20_000: 0.1}
 
 
@@ -36,6 +39,9 @@ class TrainingSchedule:
     def chance(self, probability: Schedule) -> bool:
         """Return True with this probability."""
         return self._random.random() < self.at(probability)
+
+    def choice(self, options: Sequence[T]) -> T:
+        return self._random.choice(options)
 
     def dropout_mask(self, x: Tensor) -> Tensor:
         """Return a dropout mask that all frames share: [batch, 1, channels]."""

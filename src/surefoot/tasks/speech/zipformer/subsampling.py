@@ -4,17 +4,19 @@ from torch import Tensor, nn
 
 from surefoot.tasks.speech.models.presets import MEL_BINS
 from surefoot.tasks.speech.zipformer import swoosh
+from surefoot.tasks.speech.zipformer.context import Cache, Context, Lengths
 from surefoot.tasks.speech.zipformer.depthwise import Depthwise
 from surefoot.tasks.speech.zipformer.modules import (
     BiasNorm,
-    Lengths,
-    Padding,
     scaled_linear,
     whitening_schedule,
 )
 from surefoot.tasks.speech.zipformer.regularizers import Balancer, Whiten, modify_gradient
 from surefoot.tasks.speech.zipformer.schedules import TrainingSchedule, add, keep_mask
 
+_REACH = 3  # of the ConvNeXt, to either side
+LOOKAHEAD = 7 + 2 * _REACH
+"""The filterbank frames that must follow a chunk before it can be encoded."""
 _FIRST_GRADIENT = 0.2  # the first layer's is large, and would be the first to overflow in fp16
 
 
@@ -35,7 +37,7 @@ class Subsampling(nn.Module):
         self.whiten, self.norm = Whiten(whitening_schedule(4), strength=0.02), BiasNorm(width)
 
     def forward(
-        self, x: Tensor, lengths: Lengths, schedule: TrainingSchedule | None
+        self, x: Tensor, lengths: Lengths, schedule: TrainingSchedule | None, cache: Cache | None
     ) -> tuple[Tensor, Lengths]:
         """Map [batch, frames, bins] to [batch, (frames - 7) // 2, width]."""
         x, lengths = x[..., None], (lengths - 7) // 2
@@ -44,18 +46,20 @@ class Subsampling(nn.Module):
             if schedule and convolution is self.convolutions[0]:
                 x = modify_gradient(x, lambda _, gradient: _FIRST_GRADIENT * gradient)
             x = swoosh.SWOOSH_R(balancer(x, schedule))
-        if (real := Padding.of(lengths, x).real) is not None:
-            x = x * real[..., None]
-        x = self.norm(
-            self.whiten(self.project(self.convnext(x, schedule).flatten(2)), schedule), schedule
-        )
+        if cache:
+            x = cache.prepend(self.convnext, x, _REACH, ahead=_REACH)
+            x, lengths = self.convnext(x, schedule)[:, _REACH:-_REACH], lengths - _REACH
+        else:
+            real = Context.of(lengths, x).real
+            x = self.convnext(x if real is None else x * real[..., None], schedule)
+        x = self.norm(self.whiten(self.project(x.flatten(2)), schedule), schedule)
         return x * schedule.dropout_mask(x) if schedule else x, lengths
 
 
 class ConvNeXt(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.depthwise = Depthwise(channels, 7, 7)
+        self.depthwise = Depthwise(channels, 2 * _REACH + 1, 2 * _REACH + 1)
         self.expand = nn.Linear(channels, 3 * channels)
         self.project = scaled_linear(3 * channels, channels, 0.01)
         self.hidden_balancer = Balancer((0.3, 1), (0.75, 5))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from surefoot.tasks.speech.zipformer.cpu_kernels import Floats, array, can_use_kernel, empty_like
+from surefoot.utils.cpu_kernels import Floats, array, can_use_kernel, empty_like
 from surefoot.utils.numba_kernels import kernel
 
 f32 = np.float32

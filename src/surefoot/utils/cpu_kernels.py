@@ -1,4 +1,4 @@
-"""Helpers for the encoder's numba kernels."""
+"""Helpers for passing a model's tensors to numba kernels."""
 
 import numpy as np
 import torch

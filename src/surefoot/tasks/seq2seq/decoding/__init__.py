@@ -1,0 +1,1 @@
+"""Turning sources into outputs: beam search, greedy search and sampling."""

@@ -1,0 +1,1 @@
+"""Greedy and beam search, over whole utterances or streams, with language models and hotwords."""
