@@ -35,12 +35,32 @@ def test_spec_augment_masks_within_its_limits_and_keeps_the_length(frames):
     features = np.random.default_rng(0).normal(size=(frames, 80)).astype(np.float32)
     before, spans, bands = features.copy(), [], []
     for seed in range(60):
-        (found,) = augment.spec_augment(features, np.random.default_rng(seed), 1)
+        (found,) = augment.spec_augment(features, np.random.default_rng(seed), 1, [100, 27])
         assert found.shape == features.shape and found.dtype == np.float32
         spans.append((found == features.mean()).all(1).mean())
         bands.append((found == features.mean()).all(0).sum())
     assert 0.08 < max(spans) <= 0.15 and 30 < max(bands) <= 54
     assert np.array_equal(features, before)
+
+
+def test_no_mask_of_tiny_hides_a_whole_word():
+    features = np.random.default_rng(0).normal(size=(600, 80)).astype(np.float32)
+    spans = []
+    for seed in range(60):
+        random = np.random.default_rng(seed)
+        (found,) = augment.spec_augment(features, random, 1, PRESETS["tiny"].widest_masks)
+        masked = (found == features.mean()).all(1)
+        spans += np.diff(np.flatnonzero(np.diff(masked, prepend=0, append=0)))[::2].tolist()
+    assert len(spans) > 200 and np.quantile(spans, 0.9) <= 15
+
+
+@pytest.mark.parametrize("decibels", [-20, 6])
+def test_a_gain_on_the_features_is_a_gain_on_the_samples(decibels):
+    samples = np.random.default_rng(0).normal(0, 0.3, 8000).astype(np.float32)
+    samples[4000:] = 0
+    expected = fbank.filterbank(samples * np.float32(10 ** (decibels / 20)))
+    found = augment.amplified(fbank.filterbank(samples), decibels)
+    np.testing.assert_allclose(found, expected, atol=1e-2)
 
 
 def test_noise_is_mixed_in_at_the_asked_ratio_from_anywhere_in_a_file(tmp_path):

@@ -18,9 +18,11 @@ from surefoot.tasks.speech.data_format import load_sound, num_samples, refuse_un
 from surefoot.tasks.speech.features import augment, chunk_inputs
 from surefoot.tasks.speech.features.augment import NoiseSource
 from surefoot.tasks.speech.features.fbank import filterbank, with_silence
+from surefoot.tasks.speech.features.joining import Utterance, joined
 from surefoot.tasks.speech.models.ctc import Counts
-from surefoot.tasks.speech.models.presets import SAMPLE_RATE
+from surefoot.tasks.speech.models.presets import SAMPLE_RATE, Shape
 from surefoot.tasks.speech.text.alignment import Alignment
+from surefoot.tasks.speech.text.tokenizer import Units
 
 _MAX_UNWINDOWED_SAMPLES = 60 * SAMPLE_RATE  # attention's memory grows with the square of the length
 _MOST_SILENCE = 64  # frames
@@ -59,6 +61,9 @@ class Collator:
     """Loads and augments utterances. A row's augmentation is seeded by its key and its draw."""
 
     alignment: Alignment
+    units: Units
+    shape: Shape | None
+    """None for a Hugging Face model."""
     centred: Callable[[Samples], Samples]
     chunk: int | None
     """The size of a streaming model's chunks."""
@@ -67,15 +72,20 @@ class Collator:
     noises: NoiseSource
     spec_augment: float
     views: int
+    may_join: bool
+    """False if a row's gradient must not depend on the rows beside it."""
 
     def batch(self, rows: pa.Table, training: bool) -> Batch:
-        each, utterances = [], rows.to_pylist()
-        for row in utterances:
+        each, records, random = [], rows.to_pylist(), None
+        for row in records:
             random = np.random.default_rng([row.get(DRAW, 0), row[KEY]]) if training else None
-            each.append(self._views(row, random))
-        inputs, views = [one for view in zip(*each, strict=True) for one in view], len(each[0])
-        targets = [np.array(row["tokens"], np.int64) for row in utterances] * views
-        texts = [row["text"] for row in utterances]
+            each.append(Utterance(self._views(row, random), row["tokens"]))
+        if random and self.may_join and self.shape and self.shape.joins:
+            each = joined(each, self.units, random)
+        views = len(each[0].views)
+        inputs = [one.views[n] for n in range(views) for one in each]
+        targets = [np.array(one.tokens, np.int64) for one in each] * views
+        texts = [row["text"] for row in records]
         return Batch(pad(inputs), pad(targets, spare=1), texts, has_two_views=views == 2)
 
     def for_scoring(self, rows: pa.Table) -> Batch:
@@ -121,9 +131,13 @@ class Collator:
             else:
                 sound = augment.mix(sound, noise, power_ratio)
         sound = self._features(sound)
-        if sound.ndim == 1:  # a model that takes samples masks its own features
+        if not (shape := self.shape):  # a model that takes samples masks its own features
             return [sound]
-        views = augment.spec_augment(sound, random, self.spec_augment, self.views)
+        if shape.gain_db:
+            sound = augment.amplified(sound, random.normal(0, shape.gain_db))
+        views = augment.spec_augment(
+            sound, random, self.spec_augment, shape.widest_masks, self.views
+        )
         if self.chunk:  # a stream is flushed with silence, which must not sound like words
             frames = max(0, int(random.integers(-_MOST_SILENCE, _MOST_SILENCE)))
             return [with_silence(one, frames) for one in views]

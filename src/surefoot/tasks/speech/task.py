@@ -374,6 +374,8 @@ class Speech(Task, HasVocabulary, ImportsWeights, ListsErrors, RanksRows, Stream
 
         return Collator(
             model.alignment,
+            model.units,
+            model.shape,
             model.centred,
             model.chunks.size if model.chunks else None,
             self._run_commands,
@@ -381,6 +383,7 @@ class Speech(Task, HasVocabulary, ImportsWeights, ListsErrors, RanksRows, Stream
             self._noises,
             self._spec_augment,
             views=2 if self._cr_ctc else 1,
+            may_join=self._dropout != 0,
         )
 
     def _loss(self, model: Recognizer, encoded: EncoderOutput, batch: Batch) -> Loss:

@@ -1,7 +1,8 @@
-"""Additive noise and SpecAugment. All randomness comes from the caller's generator."""
+"""Additive noise, gain and SpecAugment. All randomness comes from the caller's generator."""
 
 import hashlib
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -16,10 +17,10 @@ from surefoot.tasks.speech.audio import decode
 from surefoot.tasks.speech.audio.clip import MAX_SAMPLES, Clip
 from surefoot.tasks.speech.audio.decode import Samples
 from surefoot.tasks.speech.audio.fingerprints import fingerprint
+from surefoot.tasks.speech.features.windowing import LOG_FLOOR
 from surefoot.tasks.speech.manifests import Manifests
 
-_MAX_WARP, _MAX_FREQUENCY_MASK, _MAX_TIME_MASK = 80, 27, 100
-_MAX_TIME_MASKS, _MASKED_FRACTION = 10, 0.15
+_MAX_WARP, _MAX_MASKED_FRAMES, _MASKED_FRACTION = 80, 1000, 0.15
 _MORE_MASKS_IN_VIEWS = 2.5
 
 
@@ -98,32 +99,45 @@ def mix_features(speech: Samples, noise: Samples, power_ratio: float) -> Samples
     return mixed
 
 
+def amplified(features: Samples, decibels: float) -> Samples:
+    """Return the log filterbanks of the same sound after a gain. Samples of zero stay so."""
+    louder = np.maximum(features + np.float32(decibels * math.log(10) / 10), LOG_FLOOR)
+    return np.where(features > LOG_FLOOR + 1e-3, louder, features)
+
+
 def spec_augment(
-    features: Samples, random: Generator, strength: float, views: int = 1
+    features: Samples, random: Generator, strength: float, widest: Sequence[int], views: int = 1
 ) -> list[Samples]:
     """Apply a time warp, and then mask each view apart, in frequency and in time.
 
     At strength 1, the time masks cover up to 15% of the frames, or 2.5 times that with two views.
+    One mask then covers at most `widest`: frames, and bins.
     """
     if not strength or (views == 1 and random.random() >= 0.9):
         return [features] * views
     warped, fill = _time_warp(features, random), features.mean()
     in_time = strength * (_MORE_MASKS_IN_VIEWS if views > 1 else 1)
-    return [_masked(warped.copy(), random, strength, in_time, fill) for _ in range(views)]
+    limits = widest[0], round(widest[1] * strength)
+    return [_masked(warped.copy(), random, *limits, in_time, fill) for _ in range(views)]
 
 
 def _masked(
-    features: Samples, random: Generator, in_frequency: float, in_time: float, fill: np.float32
+    features: Samples,
+    random: Generator,
+    most_frames: int,
+    most_bins: int,
+    in_time: float,
+    fill: np.float32,
 ) -> Samples:
     frames, bins = features.shape
     for _ in range(2):
-        width = random.integers(min(bins, round(_MAX_FREQUENCY_MASK * in_frequency) + 1))
+        width = random.integers(min(bins, most_bins + 1))
         start = random.integers(bins - width + 1)
         features[:, start : start + width] = fill
     budget = min(1, _MASKED_FRACTION * in_time) * frames
-    masks = math.ceil(min(_MAX_TIME_MASKS, budget / _MAX_TIME_MASK) * max(1, in_time))
+    masks = math.ceil(min(_MAX_MASKED_FRAMES, budget) / most_frames * max(1, in_time))
     for _ in range(masks):
-        width = random.integers(min(_MAX_TIME_MASK, int(budget / masks)) + 1)
+        width = random.integers(min(most_frames, int(budget / masks)) + 1)
         start = random.integers(frames - width + 1)
         features[start : start + width] = fill
     return features

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from surefoot.errors import require
 from surefoot.tasks.speech.audio.decode import Samples
-from surefoot.tasks.speech.features.windowing import fbank_options
+from surefoot.tasks.speech.features.windowing import LOG_FLOOR, fbank_options
 from surefoot.tasks.speech.models.presets import MEL_BINS
 from surefoot.tasks.speech.text.alignment import HOP
 
@@ -30,7 +30,7 @@ def filterbank(samples: Samples) -> Samples:
 
 def with_silence(features: Samples, frames: int) -> Samples:
     """Append the frames that samples of zero would give."""
-    return np.pad(features, ((0, frames), (0, 0)), constant_values=np.log(_FLOOR))
+    return np.pad(features, ((0, frames), (0, 0)), constant_values=LOG_FLOOR)
 
 
 class OnlineFilterbank:

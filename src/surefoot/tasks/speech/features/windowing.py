@@ -10,6 +10,8 @@ from ..audio.decode import Samples
 from ..models.presets import MEL_BINS
 from ..text.alignment import HOP
 
+LOG_FLOOR = np.log(np.finfo(np.float32).eps)
+"""The filterbank value of samples of zero."""
 _MAX_FRAMES, _PAUSE_FRAMES = 3000, 20  # attention's memory is quadratic in the length
 
 

@@ -12,6 +12,7 @@ from surefoot.tasks.speech.collate import Batch, Padded
 from surefoot.tasks.speech.models import ctc
 from surefoot.tasks.speech.models.ctc import Counts
 from surefoot.tasks.speech.models.forced_alignment import Emission, align_ctc
+from surefoot.tasks.speech.models.presets import Shape
 from surefoot.tasks.speech.search.base import Search, Tokens
 from surefoot.tasks.speech.search.ctc import ctc_search
 from surefoot.tasks.speech.search.options import Decoding
@@ -35,6 +36,8 @@ class EncoderOutput(NamedTuple):
 class Recognizer(nn.Module, ABC):
     """A speech recognition model. By default, its encoder's output is the logits of CTC."""
 
+    shape: Shape | None = None
+    """A preset's. None for any other model."""
     chunks: Chunks | None = None
     """How a streaming model decodes. None for any other."""
 

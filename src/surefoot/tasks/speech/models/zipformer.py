@@ -25,6 +25,8 @@ _OUTPUTS_OF_LOOKAHEAD = 2
 
 
 class Zipformer(Recognizer):
+    shape: Shape
+
     def __init__(
         self,
         units: Units,

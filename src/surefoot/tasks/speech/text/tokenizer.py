@@ -45,6 +45,13 @@ class Units:
         ids = (self._ids.get(part, self._unknown) for part in parts)
         return [n for n in ids if n is not None], [part for part in parts if part not in self._ids]
 
+    def joined(self, first: list[int], second: list[int]) -> list[int]:
+        """Return the ids of one text and then another. Only characters need a space between."""
+        space = self._ids.get(_SPACE) if self._kind == "characters" else None
+        if space is None or not (first and second) or space in (first[-1], second[0]):
+            return first + second
+        return [*first, space, *second]
+
     def decode(self, ids: tuple[int, ...]) -> str:
         parts = [self.tokens[n] for n in ids]
         if self._kind == "words":

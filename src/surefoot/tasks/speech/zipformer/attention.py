@@ -9,6 +9,7 @@ from surefoot.tasks.speech.zipformer.context import Context
 from surefoot.tasks.speech.zipformer.modules import scaled_linear, tanh, whitening_schedule
 from surefoot.tasks.speech.zipformer.regularizers import Balancer, Whiten
 from surefoot.tasks.speech.zipformer.schedules import TrainingSchedule
+from surefoot.utils.linear import Linear
 
 _LARGEST_SCORE, _PENALTY = 25, 1e-4
 
@@ -74,7 +75,7 @@ class SelfAttention(nn.Module):
 
     def __init__(self, width: int, values: int) -> None:
         super().__init__()
-        self.expand, self.project = nn.Linear(width, values), scaled_linear(values, width, 0.05)
+        self.expand, self.project = Linear(width, values), scaled_linear(values, width, 0.05)
         self.whiten = Whiten(whitening_schedule(7.5, 3))
 
     def forward(
@@ -90,7 +91,7 @@ class NonlinearAttention(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         hidden = 3 * width // 4
-        self.expand, self.project = nn.Linear(width, 3 * hidden), scaled_linear(hidden, width, 0.05)
+        self.expand, self.project = Linear(width, 3 * hidden), scaled_linear(hidden, width, 0.05)
         self.gate_balancer = Balancer(({0: 0.25, 20_000: 0.05}, {0: 0.75, 20_000: 0.95}), (0.5, 5))
         self.whiten_values, self.whiten = (
             Whiten(whitening_schedule(5)),

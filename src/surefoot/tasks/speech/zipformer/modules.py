@@ -8,14 +8,15 @@ from surefoot.tasks.speech.zipformer.context import Context, Lengths
 from surefoot.tasks.speech.zipformer.depthwise import ChunkCausal, Depthwise
 from surefoot.tasks.speech.zipformer.regularizers import Balancer, Whiten, limit_param_value
 from surefoot.tasks.speech.zipformer.schedules import Schedule, TrainingSchedule, keep_mask
+from surefoot.utils.linear import Linear
 
 
-def scaled_linear(inputs: int, outputs: int, scale: float, bias: bool = True) -> nn.Linear:
+def scaled_linear(inputs: int, outputs: int, scale: float, bias: bool = True) -> Linear:
     """Return a linear layer whose initial weights are multiplied by `scale`.
 
     ScaledAdam then learns their scale.
     """
-    linear = nn.Linear(inputs, outputs, bias)
+    linear = Linear(inputs, outputs, bias)
     linear.weight.data *= scale
     if bias:
         nn.init.uniform_(linear.bias, -0.1 * scale, 0.1 * scale)
@@ -61,7 +62,7 @@ class Bypass(nn.Module):
 class FeedForward(nn.Module):
     def __init__(self, width: int, hidden: int) -> None:
         super().__init__()
-        self.expand, self.project = nn.Linear(width, hidden), scaled_linear(hidden, width, 0.1)
+        self.expand, self.project = Linear(width, hidden), scaled_linear(hidden, width, 0.1)
         self.balancer, self.whiten = Balancer((0.3, 1), (0.75, 5)), Whiten(whitening_schedule(7.5))
 
     def forward(self, x: Tensor, schedule: TrainingSchedule | None) -> Tensor:
@@ -73,7 +74,7 @@ class FeedForward(nn.Module):
 class Convolution(nn.Module):
     def __init__(self, width: int, kernel: int, causal: bool) -> None:
         super().__init__()
-        self.expand, self.project = nn.Linear(width, 2 * width), scaled_linear(width, width, 0.05)
+        self.expand, self.project = Linear(width, 2 * width), scaled_linear(width, width, 0.05)
         self.depthwise = (ChunkCausal if causal else Depthwise)(width, kernel)
         self.whiten = Whiten(whitening_schedule(7.5))
         self.gate_balancer = Balancer(({0: 0.05, 8000: 0.025}, 1), (1.5, {0: 5, 8000: 10}))

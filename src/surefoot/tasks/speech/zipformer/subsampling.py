@@ -13,6 +13,7 @@ from surefoot.tasks.speech.zipformer.modules import (
 )
 from surefoot.tasks.speech.zipformer.regularizers import Balancer, Whiten, modify_gradient
 from surefoot.tasks.speech.zipformer.schedules import TrainingSchedule, add, keep_mask
+from surefoot.utils.linear import Linear
 
 _REACH = 3  # of the ConvNeXt, to either side
 LOOKAHEAD = 7 + 2 * _REACH
@@ -33,7 +34,7 @@ class Subsampling(nn.Module):
         )
         self.balancers = nn.ModuleList(Balancer(magnitude=(0.2, max_abs)) for max_abs in (1, 4, 4))
         self.convnext = ConvNeXt(third)
-        self.project = nn.Linear(((MEL_BINS - 1) // 2 - 1) // 2 * third, width)
+        self.project = Linear(((MEL_BINS - 1) // 2 - 1) // 2 * third, width)
         self.whiten, self.norm = Whiten(whitening_schedule(4), strength=0.02), BiasNorm(width)
 
     def forward(
@@ -60,7 +61,7 @@ class ConvNeXt(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.depthwise = Depthwise(channels, 2 * _REACH + 1, 2 * _REACH + 1)
-        self.expand = nn.Linear(channels, 3 * channels)
+        self.expand = Linear(channels, 3 * channels)
         self.project = scaled_linear(3 * channels, channels, 0.01)
         self.hidden_balancer = Balancer((0.3, 1), (0.75, 5))
         self.balancer, self.whiten = Balancer((0.4, 0.6), (1, 6)), Whiten(5)
