@@ -1,5 +1,6 @@
 """The speech task on AN4: error rates, speed, and utterances that cannot be aligned."""
 
+import itertools
 import json
 import random
 import shlex
@@ -25,13 +26,12 @@ from surefoot.tasks.speech.features import fbank
 from surefoot.tasks.speech.text import units
 from surefoot.tasks.speech.text.alignment import Alignment
 
+BOTH = {"options.loss": "both", "options.ctc_weight": 1, "train.epochs": 80}
 FROM_SCRATCH = {
     "ctc": {"train.minutes": 14.5},  # the whole command stays under 15
     "cr-ctc": {"options.cr_ctc": 0.2, "train.minutes": 14.5},
-    "transducer": {"options.loss": "transducer", "train.minutes": 29.3},
-    "both": {"options.loss": "both", "train.epochs": 90},
-    "streaming-ctc": {"model.name": "tiny-streaming", "train.minutes": 14.5},
-    "streaming": {"model.name": "tiny-streaming", "options.loss": "both", "train.epochs": 90},
+    "both": BOTH,
+    "streaming": BOTH | {"model.name": "tiny-streaming"},
 }
 PARTS = ["sizes", "unalignable", "speed", *FROM_SCRATCH, "wav2vec2"]
 WAV2VEC2 = "facebook/wav2vec2-base-960h"
@@ -58,7 +58,11 @@ def from_scratch(data, name):
     done = train(data, run := data / name, FROM_SCRATCH[name])
     figures = {key: done[key] for key in ("seconds", "steps", "units", "incidents")}
     log = run.with_suffix(".eval")
-    return figures | {split: score(run, data / f"{split}.jsonl", log) for split in ("dev", "test")}
+    heads = ["ctc", "transducer"] if "options.loss" in FROM_SCRATCH[name] else ["ctc"]
+    for head, split in itertools.product(heads, ["dev", "test"]):
+        chosen = flags({"options.head": head})
+        figures[f"{head}, {split}"] = score(run, data / f"{split}.jsonl", log, *chosen)
+    return figures
 
 
 def fine_tuned(data):

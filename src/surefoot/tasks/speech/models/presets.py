@@ -119,8 +119,9 @@ def defaults(model: str, seconds: float) -> dict[str, Any]:
         return {"batch.size": size, "train.epochs": 5, "optim.lr": 3e-5, "optim.warmup": 0.1}
     scratch = {"optim.name": "scaled-adam", "optim.clip_norm": 0}
     if (model := model.removesuffix(STREAMING)) == "tiny":
-        epochs = max(1, min(200, round(500_000 / seconds)))
-        return scratch | {"batch.size": 48, "train.epochs": epochs, "optim.lr": 0.06}
+        size = min(48, max(16, round(1.2 * math.sqrt(seconds))))
+        epochs = max(1, min(150, round(500_000 / seconds)))
+        return scratch | {"batch.size": size, "train.epochs": epochs, "optim.lr": 0.06}
     return scratch | {
         "batch.size": min(1000, max(60, round(math.sqrt(seconds)))),
         "train.epochs": 30,
