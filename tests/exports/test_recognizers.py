@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import jiwer
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import soundfile
@@ -133,9 +134,11 @@ def test_sherpa_onnx_gives_the_words_of_predict(inputs, consume, tmp_path, loss,
     if dtype == "fp32":
         assert found == expected
     else:  # a random model has many near ties
-        assert (
-            jiwer.wer(expected, found) < 0.3 and b"MatMulInteger" in (out / files[0]).read_bytes()
-        )
+        assert jiwer.wer(expected, found) < 0.2
+        graph = onnx.load(out / files[0]).graph
+        types = {one.name: one.data_type for one in graph.initializer}
+        weights = {types[node.input[1]] for node in graph.node if node.op_type == "MatMulInteger"}
+        assert weights == {onnx.TensorProto.UINT8}  # signed ones saturate on some CPUs
     with pytest.raises(surefoot.InputError, match="runs in sherpa-onnx"):
         surefoot.load(out)
 

@@ -24,8 +24,9 @@ class Linear(nn.Linear):
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not _suits_onednn(x, weight):
         return functional.linear(x, weight, bias)
-    rows: Tensor = _Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias)
-    return rows.view(*x.shape[:-1], -1)
+    rows = x.reshape(-1, x.shape[-1])
+    result: Tensor = _Linear.apply(rows, weight, bias)  # type: ignore[no-untyped-call]
+    return result.view(*x.shape[:-1], -1)
 
 
 def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
@@ -44,7 +45,7 @@ def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
 
 @cache
 def _onednn_is_faster() -> bool:
-    about = getattr(torch.cpu, "get_capabilities", dict)()
+    about: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     is_amd = "AMD" in about.get("cpu_name", "")
     return bool(is_amd and about.get("avx512_f") and torch.backends.mkldnn.is_available())
 

@@ -49,7 +49,7 @@ def write(saved: SavedModel, folder: Path, int8: bool = False) -> ExportResult:
 
 
 def _quantize(graph: Path) -> None:
-    from onnxruntime.quantization import quantize_dynamic
+    from onnxruntime.quantization import QuantType, quantize_dynamic
 
     loaded = onnx.load(graph)
     del loaded.graph.value_info[:]  # the quantizer infers the shapes again, and finds conflicts
@@ -57,4 +57,11 @@ def _quantize(graph: Path) -> None:
     weights = {one.name for one in loaded.graph.initializer if len(one.dims) == 2}
     others = [node.name for node in loaded.graph.node if weights.isdisjoint(node.input)]
     with quiet():
-        quantize_dynamic(loaded, graph, ["MatMul"], per_channel=True, nodes_to_exclude=others)
+        quantize_dynamic(
+            loaded,
+            graph,
+            ["MatMul"],
+            per_channel=True,
+            weight_type=QuantType.QUInt8,  # signed products saturate on x86 CPUs without VNNI
+            nodes_to_exclude=others,
+        )
