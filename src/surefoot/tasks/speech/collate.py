@@ -80,7 +80,7 @@ class Collator:
         for row in records:
             random = np.random.default_rng([row.get(DRAW, 0), row[KEY]]) if training else None
             each.append(Utterance(self._views(row, random), row["tokens"]))
-        if random and self.may_join and self.shape and self.shape.joins:
+        if random and self.may_join and self.shape:
             each = joined(each, self.units, random)
         views = len(each[0].views)
         inputs = [one.views[n] for n in range(views) for one in each]

@@ -50,8 +50,6 @@ class Shape:
     """What the encoder subtracts from every filterbank value."""
     widest_masks: list[int] = field(default_factory=lambda: [100, 27])
     """SpecAugment's, in frames and in bins."""
-    joins: bool = False
-    """Whether training joins utterances, so that the model learns to go on after one."""
     gain_db: float = 0
     """The standard deviation of the gain that training applies to each utterance."""
 
@@ -63,7 +61,7 @@ class Shape:
         """
         small: dict[str, Any] = {"level": _USUAL_LEVEL, "gain_db": 6.5, "chunk_sizes": [16, 32]}
         shape = replace(self, **small) if self.centred else self
-        return replace(shape, causal=True, joins=True, centred=False, skips_silence=False)
+        return replace(shape, causal=True, centred=False, skips_silence=False)
 
 
 PRESETS = {
@@ -85,28 +83,24 @@ PRESETS = {
         centred=True,
         skips_silence=True,
         widest_masks=[15, 12],  # wider ones hide whole words, and a small corpus is then memorised
-        joins=True,
     ),
     "small": Shape(
         layers=[2] * 6,
         width=[192, 256, 256, 256, 256, 256],
         feed_forward=[512, 768, 768, 768, 768, 768],
         unmasked=[192] * 6,
-        joins=True,
     ),
     "medium": Shape(
         layers=[2, 2, 3, 4, 3, 2],
         width=[192, 256, 384, 512, 384, 256],
         feed_forward=[512, 768, 1024, 1536, 1024, 768],
         unmasked=[192, 192, 256, 256, 256, 192],
-        joins=True,
     ),
     "large": Shape(
         layers=[2, 2, 4, 5, 4, 2],
         width=[192, 256, 512, 768, 512, 256],
         feed_forward=[512, 768, 1536, 2048, 1536, 768],
         unmasked=[192, 192, 256, 320, 256, 192],
-        joins=True,
     ),
 }
 PRESETS |= {name + STREAMING: shape.streaming() for name, shape in PRESETS.items()}
